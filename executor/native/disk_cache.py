@@ -1,0 +1,83 @@
+"""Machine code kept on disk between processes. Any trouble with the folder only costs a compile."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+import threading
+from pathlib import Path
+
+MAX_BYTES = 256 << 20
+_WRITES_BETWEEN_TRIMS = 500
+_DIGEST_BYTES = 32
+_SUFFIX = ".kernel"
+_writes = 0
+
+
+def _folder() -> Path | None:
+    """The cache folder, unless someone else could write code into it."""
+    try:
+        chosen = os.environ.get("STATICGRAPH_CACHE_DIR")
+        base = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "staticgraph"))
+        folder = base / "kernels"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except (OSError, RuntimeError):
+        return None
+    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
+        return None
+    return folder
+
+
+def _seal(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def read(name: str) -> bytes | None:
+    folder = _folder()
+    if folder is None:
+        return None
+    try:
+        content = (folder / (name + _SUFFIX)).read_bytes()
+    except OSError:
+        return None
+    code = content[_DIGEST_BYTES:]
+    return code if content[:_DIGEST_BYTES] == _seal(name, code) else None
+
+
+def write(name: str, code: bytes) -> None:
+    global _writes
+    folder = _folder()
+    if folder is None:
+        return
+    partial = folder / f"{name}.{os.getpid()}.{threading.get_ident()}{_SUFFIX}"
+    try:
+        if _writes % _WRITES_BETWEEN_TRIMS == 0:
+            _trim(folder)
+        _writes += 1
+        partial.write_bytes(_seal(name, code) + code)
+        partial.replace(folder / (name + _SUFFIX))
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _trim(folder: Path) -> None:
+    """Remove the least recently used files once the folder outgrows its bound."""
+    files = []
+    for entry in os.scandir(folder):
+        if entry.name.endswith(_SUFFIX):
+            with contextlib.suppress(OSError):
+                status = entry.stat()
+                files.append((max(status.st_atime, status.st_mtime), status.st_size, entry.path))
+    total = sum(size for _, size, _ in files)
+    if total <= MAX_BYTES:
+        return
+    for _, size, path in sorted(files):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        total -= size
+        if total <= MAX_BYTES * 3 // 4:
+            return

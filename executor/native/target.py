@@ -1,0 +1,60 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import NamedTuple
+
+from staticgraph.errors import InvalidValueError
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+    has_fma: bool
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_avx512(self) -> bool:
+        """Whether masked loads and stores cost no more than plain ones."""
+        return self.vector_bytes == 64
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
+
+
+AARCH64 = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, True)
+
+
+def current_target() -> Target:
+    """The host, or the narrower instruction set that STATICGRAPH_TARGET names."""
+    return _target_named(os.environ.get("STATICGRAPH_TARGET") or "host")
+
+
+@functools.cache
+def _target_named(name: str) -> Target:
+    import llvmlite.binding as llvm
+
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if not triple.startswith("x86_64"):
+        runnable = {"host": AARCH64._replace(triple=triple, cpu=cpu, features="")}
+    else:
+        features = llvm.get_host_cpu_features()
+        runnable = {"sse2": Target(triple, "x86-64", "", 16, 16, False)}
+        host = runnable["sse2"]
+        if features.get("avx2") and features.get("fma"):
+            runnable["avx2"] = Target(triple, "x86-64-v3", "", 32, 16, True)
+            host = runnable["avx2"]._replace(cpu=cpu, features=features.flatten())
+        if all(features.get(f"avx512{part}") for part in ("f", "dq", "vl", "bw")):
+            host = Target(triple, cpu, features.flatten(), 64, 32, True)
+        runnable["host"] = host
+    if name not in runnable:
+        raise InvalidValueError(f"STATICGRAPH_TARGET: expected one of {sorted(runnable)} on this machine, got {name!r}")
+    return runnable[name]
