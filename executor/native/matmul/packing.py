@@ -1,0 +1,99 @@
+"""Kernels that copy a strided matrix into panels: rows of whole vectors, one row for each term of k."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from staticgraph.executor.native import jit
+from staticgraph.executor.native.llvm import F32, F64, I8, Function, Val
+from staticgraph.executor.native.matmul.steps import NULL, C, Step, kernel_arguments, new_kernel
+from staticgraph.executor.native.target import Target
+
+
+class PackTable(NamedTuple):
+    """What a packing kernel reads at run time. Strides are in bytes."""
+
+    depth: Any
+    source_term: Any
+    panel_term: Any
+    columns: Any
+    source_column: Any
+
+
+def packing_step(target: Target, itemsize: int, source: int, table: PackTable) -> Step:
+    """Fill the panel at C from the matrix at `source`. Spare lanes get zeros or copies of the last column."""
+    if table.source_column == itemsize:
+        code = jit.load(generate_copy, target, itemsize)
+    else:
+        piece = min(target.vector_bytes, 32) // itemsize
+        in_pieces = table.source_term == itemsize and table.depth >= piece
+        code = jit.load(generate_transpose, target, itemsize, piece if in_pieces else 1)
+    return Step(code, table, (source, C, NULL, NULL))
+
+
+def _begin(target: Target) -> tuple[Function, PackTable, Val, Val]:
+    fn = new_kernel(target)
+    words, source, panel = kernel_arguments(fn, 2)
+    return fn, PackTable(*(fn.word(words, index) for index in range(len(PackTable._fields)))), source, panel
+
+
+def generate_copy(target: Target, itemsize: int) -> Function:
+    fn, table, source, panel = _begin(target)
+    element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
+    vector = element.times(lanes)
+    whole = table.columns & -lanes
+    mask = fn.first_lanes(table.columns - whole, lanes)
+    with fn.loop(0, table.depth, at_least_once=True) as term:
+        old, new = source.offset(I8, term * table.source_term), panel.offset(I8, term * table.panel_term)
+        with fn.loop(0, whole, lanes) as column:
+            fn.store(fn.load(vector, old.offset(element, column)), new.offset(element, column))
+        with fn.when(whole < table.columns):
+            fn.store(fn.load(vector, old.offset(element, whole), mask), new.offset(element, whole))
+    return fn
+
+
+def generate_transpose(target: Target, itemsize: int, piece: int) -> Function:
+    """Read `piece` consecutive terms of each column at a time. With a piece of 1, any strides will do."""
+    fn, table, source, panel = _begin(target)
+    element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
+    with fn.loop(0, table.columns, lanes, at_least_once=True) as first:
+        columns = [fn.intrinsic("smin", first + lane, table.columns - 1) * table.source_column for lane in range(lanes)]
+        with fn.loop(0, table.depth, piece, at_least_once=True) as start:
+            term = fn.intrinsic("smin", start, table.depth - piece)  # the last piece overlaps the one before
+            old = source.offset(I8, term * table.source_term)
+            pieces = [fn.load(element.times(piece), old.offset(I8, column)) for column in columns]
+            new = panel.offset(element, first).offset(I8, term * table.panel_term)
+            for row in _transpose_squares([_join(pieces[index::piece]) for index in range(piece)], itemsize):
+                fn.store(row, new)
+                new = new.offset(I8, table.panel_term)
+    return fn
+
+
+def _join(parts: list[Val]) -> Val:
+    if len(parts) == 1:
+        return parts[0]
+    low, high = _join(parts[: len(parts) // 2]), _join(parts[len(parts) // 2 :])
+    if low.type.lanes == 1:
+        pair = low.splat(2)
+        return low.fn.emit(pair.type, f"insertelement {pair}, {high}, i64 1")
+    return low.shuffle(high, range(2 * low.type.lanes))
+
+
+def _transpose_squares(rows: list[Val], itemsize: int) -> list[Val]:
+    """Transpose each of the squares that lie side by side in these rows, with one cheap shuffle a row a stage."""
+    lanes, short = rows[0].type.lanes, min(len(rows), 16 // itemsize)
+    span = short // 2
+    while span:  # interleave within 128 bits
+        low = [lane - lane % short + lane % short // 2 + lane % 2 * lanes for lane in range(lanes)]
+        rows = _exchange(rows, span, low, [lane + short // 2 for lane in low])
+        span //= 2
+    if len(rows) > short:  # then swap 128-bit halves
+        low = [lane + lanes - short if lane & short else lane for lane in range(lanes)]
+        rows = _exchange(rows, short, low, [lane + short for lane in low])
+    return rows
+
+
+def _exchange(rows: list[Val], span: int, low: list[int], high: list[int]) -> list[Val]:
+    return [
+        rows[index & ~span].shuffle(rows[index | span], high if index & span else low) for index in range(len(rows))
+    ]

@@ -1,0 +1,126 @@
+"""The register tile: a few rows of C by a few vectors, summed over k without touching memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from staticgraph.executor.native.llvm import F32, F64, I8, I64, Cell, Function, Val
+from staticgraph.executor.native.matmul.steps import kernel_arguments, new_kernel
+from staticgraph.executor.native.target import Target
+
+CACHE_LINE = 64
+_MOST_ROWS = 12  # each row's offset in A takes a general register
+
+
+class TileTable(NamedTuple):
+    """What a tile kernel reads at run time. Strides are in bytes. The offsets of A's rows follow."""
+
+    tiles: Any
+    a_tile: Any
+    c_tile: Any
+    c_row: Any
+    runs: Any  # k has two levels: `runs` runs of `depth` terms
+    a_run: Any
+    b_run: Any
+    depth: Any
+    a_term: Any
+    b_term: Any
+    accumulate: Any
+    last_lanes: Any
+    c_fetch_rows: Any
+    fetch_rows: Any  # each run prefetches this many rows of `fetch_bytes`, walking on from the fourth pointer
+    fetch_bytes: Any
+    fetch_stride: Any
+    fetch_total: Any
+
+
+def tallest_tile(target: Target, vectors: int) -> int:
+    """The most rows whose sums fit in registers beside one row of B and one element of A."""
+    spare = target.vector_registers - vectors - (1 if target.has_fma else 2)
+    rows = min(spare // vectors, _MOST_ROWS)
+    return 8 if rows == 9 else rows  # eight divides more sizes, so it needs fewer kernels
+
+
+@functools.lru_cache(maxsize=1024)
+def panel_vectors(target: Target, vectors: int) -> int:
+    """How many vectors wide to cut B's panels, when its rows are `vectors` long."""
+    slowdown = {4: 1.0, 3: 1.03, 5: 1.03, 2: 1.08, 1: 1.5} if target.vector_registers >= 32 else {2: 1.0, 1: 1.4}
+
+    def cost(width: int) -> float:
+        whole, rest = divmod(vectors, width)
+        return whole * width * slowdown[width] + rest * slowdown.get(rest, 0)
+
+    return min((width for width in slowdown if width <= vectors), key=cost)
+
+
+def tile_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
+    """(height, count) pairs that cover the rows with no short tile, and with few distinct heights."""
+    tiles = -(-rows // tallest)
+    missing = tiles * tallest - rows
+    for drop in (tallest // 3, 1):
+        if drop and missing % drop == 0 and missing // drop <= tiles:
+            pairs = [(tallest, tiles - missing // drop), (tallest - drop, missing // drop)]
+            break
+    else:
+        height, taller = divmod(rows, tiles)
+        pairs = [(height + 1, taller), (height, tiles - taller)]
+    return [pair for pair in pairs if pair[1]]
+
+
+def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragged: bool) -> Function:
+    """A column of tiles against one panel of B.
+
+    A ragged tile masks its last vector. Where masks are dear only C is masked, and B must be padded.
+    """
+    fn = new_kernel(target)
+    element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
+    vector = element.times(lanes)
+    words, a, b, c, ahead = kernel_arguments(fn, 4)
+    table = TileTable(*(fn.word(words, index) for index in range(len(TileTable._fields))))
+    a_rows = [0, *(fn.word(words, len(table) + row) for row in range(1, rows))]
+    c_masks = [None] * (vectors - 1) + [fn.first_lanes(table.last_lanes, lanes) if ragged else None]
+    b_masks = c_masks if target.has_avx512 else [None] * vectors
+    fetched = fn.cell(fn.const(I64, 0))
+
+    with fn.loop(0, table.tiles, at_least_once=True) as tile:
+        a_tile, c_tile = a.offset(I8, tile * table.a_tile), c.offset(I8, tile * table.c_tile)
+        with fn.loop(0, table.c_fetch_rows) as row:
+            c_row = c_tile.offset(I8, row * table.c_row)
+            for byte in range(0, vectors * target.vector_bytes + 1, CACHE_LINE):
+                fn.prefetch(c_row.offset(I8, min(byte, vectors * target.vector_bytes - 1)), 2)
+        sums = [[fn.cell(fn.const(vector, 0)) for _ in range(vectors)] for _ in range(rows)]
+        with fn.loop(0, table.runs, at_least_once=True) as run:
+            with fn.when(fetched.get() < table.fetch_total):
+                with fn.loop(fetched.get(), fetched.get() + table.fetch_rows, at_least_once=True) as row:
+                    start = ahead.offset(I8, row * table.fetch_stride)
+                    with fn.loop(0, table.fetch_bytes, CACHE_LINE, at_least_once=True) as offset:
+                        fn.prefetch(start.offset(I8, offset), 2)
+                fetched.set(fetched.get() + table.fetch_rows)
+            a_cell, b_cell = fn.cell(a_tile.offset(I8, run * table.a_run)), fn.cell(b.offset(I8, run * table.b_run))
+            with fn.loop(0, table.depth, at_least_once=True):
+                a_term, b_term = a_cell.get(), b_cell.get()
+                b_row = [fn.load(vector, b_term.offset(element, v * lanes), mask) for v, mask in enumerate(b_masks)]
+                for a_row, row_sums in zip(a_rows, sums):
+                    factor = fn.load(element, a_term.offset(I8, a_row)).splat(lanes)
+                    for total, b_vector in zip(row_sums, b_row):
+                        total.set(fn.fma(factor, b_vector, total.get()))
+                a_cell.set(a_term.offset(I8, table.a_term))
+                b_cell.set(b_term.offset(I8, table.b_term))
+
+        with fn.when(table.accumulate.ne(0)):
+            for total, place, mask in _places(sums, c_tile, table.c_row, c_masks):
+                total.set(total.get() + fn.load(vector, place, mask))
+        for total, place, mask in _places(sums, c_tile, table.c_row, c_masks):
+            fn.store(total.get(), place, mask)
+    return fn
+
+
+def _places(
+    sums: list[list[Cell]], c_row: Val, stride: Val, masks: list[Val | None]
+) -> Iterator[tuple[Cell, Val, Val | None]]:
+    for row_sums in sums:
+        for index, (total, mask) in enumerate(zip(row_sums, masks)):
+            yield total, c_row.offset(total.type, index * total.type.lanes), mask
+        c_row = c_row.offset(I8, stride)
