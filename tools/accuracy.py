@@ -69,13 +69,18 @@ class Reference(NamedTuple):
     span: float  # the function does something of interest between -span and span
 
 
+def _wide_power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """glibc's long double power gives inf for (-inf) ** -(2**63), so infinite bases go through float64."""
+    return np.where(np.isinf(x), np.power(x.astype(np.float64), y.astype(np.float64)), np.power(x, y))
+
+
 REFERENCES = {
     "exp": Reference(np.exp, mpmath.exp, 750),
     "expm1": Reference(np.expm1, mpmath.expm1, 750),
     "log": Reference(np.log, mpmath.log, 4),
     "log1p": Reference(np.log1p, mpmath.log1p, 4),
     "log2": Reference(np.log2, lambda x: mpmath.log(x, 2), 4),
-    "power": Reference(np.power, mpmath.power, 30),
+    "power": Reference(_wide_power, mpmath.power, 30),
     "sin": Reference(np.sin, mpmath.sin, 2**21),
     "cos": Reference(np.cos, mpmath.cos, 2**21),
     "tan": Reference(np.tan, mpmath.tan, 2**21),

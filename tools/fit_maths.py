@@ -62,33 +62,34 @@ def polynomial(
     return {bits: coefficients for bits, (coefficients, _) in fits.items()}
 
 
-def odd_polynomial(function: Curve, limit: float, terms: dict[int, int], name: str = "") -> dict[int, list[float]]:
+def odd_polynomial(function: Curve, limit: float, terms: dict[int, int], name: str) -> dict[int, list[float]]:
     """P with function(x) = x + x^3 P(x^2) up to `limit`."""
     ratio = lambda z: function(mp.sqrt(z)) / mp.sqrt(z)
-    return polynomial(
-        name or function.__name__, lambda z: (ratio(z) - 1) / z, 0, limit**2, terms, lambda z: ratio(z) / z
-    )
+    return polynomial(name, lambda z: (ratio(z) - 1) / z, 0, limit**2, terms, lambda z: ratio(z) / z)
 
 
-def pieces(function: Curve, offset: float, limit: float) -> list[list[float]]:
+def pieces(name: str, function: Curve, offset: float, limit: float, centred: bool = False) -> list[list[float]]:
     """Quartics for a function that rises from 0 to 1: row k holds the x^k coefficient of each of 32 pieces.
 
     A piece is named by bits 20 to 24 of the float32 x + offset. The one that holds `limit` is the constant 1.
+    If `centred`, x is measured from an origin for each piece, and a last row holds the origins.
     """
-    table = [[1.0, 0.0, 0.0, 0.0, 0.0] for _ in range(32)]
+    table = [[1.0, 0.0, 0.0, 0.0, 0.0, 0.0] for _ in range(32)]
     start = lambda index: float(np.int32(index << 20).view(np.float32)) - offset
     index, worst = int(np.float32(offset).view(np.int32)) >> 20, 0.0
     while start(index) < limit:
         low, high = start(index), start(index + 1)
         if low == 0:
             coefficients, error = fit(function, low, high, range(1, 5), 32)
-            table[index % 32] = [0.0, *coefficients]
+            table[index % 32] = [0.0, *coefficients, 0.0]
         else:
-            coefficients, error = fit(function, low, high, range(4, -1, -1), 32)
-            table[index % 32] = coefficients[::-1]
+            origin = (low + high) / 2 if centred else 0.0
+            shifted = lambda x, origin=origin: function(x + origin)
+            coefficients, error = fit(shifted, low - origin, high - origin, range(4, -1, -1), 32)
+            table[index % 32] = [*coefficients[::-1], origin]
         index, worst = index + 1, max(worst, error)
-    print(f"{function.__name__} pieces float32 {worst:.1e}")
-    return [list(row) for row in zip(*table)]
+    print(f"{name} pieces float32 {worst:.1e}")
+    return [list(row) for row in zip(*table)][: 6 if centred else 5]
 
 
 def log_table(bits: int) -> list[list[float]]:
@@ -172,11 +173,11 @@ def derive() -> list[tuple[str, str, object]]:
         ("SINH", "sinh(x) = x + x^3 P(x^2) for |x| <= 2", odd_polynomial(mp.sinh, 2, {32: 5, 64: 9}, "sinh")),
         ("ERF", "erf(x) = -expm1(-x - x P(x)) from 0 to 4 in float32, and to 6 in float64",
             polynomial("erf", erf_tail, 0, 4, {32: 9}, erf_scale)
-            | polynomial("erf", erf_tail, 0, 6, {64: 22}, erf_scale)),
+            | polynomial("erf", erf_tail, 0, 6, {64: 24}, erf_scale)),
         ("TANH_PIECES", "Row k: the x^k coefficient of float32 tanh, indexed by bits 20 to 24 of x + 0.75",
-            pieces(mp.tanh, 0.75, 8.25)),
-        ("ERF_PIECES", "Row k: the x^k coefficient of float32 erf, indexed by bits 20 to 24 of x + 0.375",
-            pieces(mp.erf, 0.375, 4.125)),
+            pieces("tanh", mp.tanh, 0.75, 8.25)),
+        ("ERF_PIECES", "The same for erf and x + 0.375, in powers of x minus the last row",
+            pieces("erf", mp.erf, 0.375, 4.125, centred=True)),
     ]  # fmt: skip
 
 

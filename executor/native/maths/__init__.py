@@ -69,7 +69,7 @@ POINTWISE: dict[str, Rule] = {
     "arctan": Rule(trigonometric.arctan, 25),
     "arctan2": Rule(trigonometric.arctan2, 34),
     "tanh": Rule(activations.tanh, 14),
-    "erf": Rule(activations.erf, 14),
+    "erf": Rule(activations.erf, 16),
     "sigmoid": Rule(activations.sigmoid, 20),
     "softplus": Rule(activations.softplus, 30),
     "bessel_i": Rule(bessel.bessel_i, 90),

@@ -19,16 +19,22 @@ def tanh(x: Val) -> Val:
 
 def erf(x: Val) -> Val:
     if x.fn.target.has_avx512 and x.type.bits == 32:
-        return _odd_by_pieces(x, ERF_PIECES, offset=0.375, limit=4.125)
+        return _odd_by_pieces(x, ERF_PIECES[:-1], offset=0.375, limit=4.125, origins=ERF_PIECES[-1])
     size = at_most(magnitude(x), 4 if x.type.bits == 32 else 6)
     return copysign(moderate_expm1(x.fn.fma(-size, horner(size, ERF[x.type.bits]), -size)), x)
 
 
-def _odd_by_pieces(x: Val, rows: list[list[float]], offset: float, limit: float) -> Val:
-    """The leading bits of |x| + offset pick one of 32 polynomials, so pieces widen as the function flattens."""
+def _odd_by_pieces(
+    x: Val, rows: list[list[float]], offset: float, limit: float, origins: list[float] | None = None
+) -> Val:
+    """The leading bits of |x| + offset pick one of 32 polynomials, so pieces widen as the function flattens.
+
+    Measuring |x| from an origin in each piece costs two instructions, and stops the terms from cancelling.
+    """
     size = at_most(magnitude(x), limit)
     piece = to_bits(size + offset).lshr(20)
-    return copysign(horner(size, [avx512.lookup(row, piece) for row in rows]), x)
+    distance = size - avx512.lookup(origins, piece) if origins else size
+    return copysign(horner(distance, [avx512.lookup(row, piece) for row in rows]), x)
 
 
 def sigmoid(x: Val) -> Val:

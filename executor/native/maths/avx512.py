@@ -12,24 +12,24 @@ from staticgraph.executor.native.llvm import F32, F64, I32, Type, Val
 _CURRENT_ROUNDING = 4
 
 
-def scale(x: Val, exponent: Val) -> Val:
-    """x * 2^floor(exponent), rounded once."""
-    return _by_register(lambda a, b: _unmasked("mask.scalef", a, b), x, exponent)
+def scale(x: Val, exponent: Val, vanishes: Val) -> Val:
+    """x * 2^floor(exponent), rounded once. Lanes that vanish give zero, without the slow microcode of underflow."""
+    return _by_register(lambda a, b, zero: _call("mask.scalef", a, b, mask=~zero), x, exponent, vanishes)
 
 
 def exponent(x: Val) -> Val:
     """floor(log2(|x|)) as a float, right for subnormals, zero, infinity and NaN."""
-    return _by_register(lambda a: _unmasked("mask.getexp", a), x)
+    return _by_register(lambda a: _call("mask.getexp", a), x)
 
 
 def mantissa(x: Val) -> Val:
     """x scaled into [1, 2); NaN below zero, and 1 for zero and infinity."""
-    return _by_register(lambda a: _unmasked("mask.getmant", a, x.fn.const(I32, 0b1100)), x)
+    return _by_register(lambda a: _call("mask.getmant", a, x.fn.const(I32, 0b1100)), x)
 
 
 def rough_reciprocal(x: Val) -> Val:
     """1 / x to 14 bits."""
-    return _by_register(lambda a: _unmasked("rcp14", a, rounds=False), x)
+    return _by_register(lambda a: _call("rcp14", a, rounds=False), x)
 
 
 def lookup(table: Sequence[float], index: Val) -> Val:
@@ -43,11 +43,11 @@ def _name(operation: str, type: Type) -> str:
     return f"llvm.x86.avx512.{operation}.{'ps' if type.bits == 32 else 'pd'}.512"
 
 
-def _unmasked(operation: str, x: Val, *others: Val, rounds: bool = True) -> Val:
-    fn = x.fn
-    every_lane = Val(fn, Type(f"i{x.type.lanes}"), "-1")
+def _call(operation: str, x: Val, *others: Val, mask: Val | None = None, rounds: bool = True) -> Val:
+    fn, word = x.fn, Type(f"i{x.type.lanes}")
+    active = Val(fn, word, "-1") if mask is None else fn.emit(word, f"bitcast {mask} to {word}")
     rounding = [fn.const(I32, _CURRENT_ROUNDING)] if rounds else []
-    return fn.call_named(_name(operation, x.type), x.type, x, *others, fn.const(x.type, 0), every_lane, *rounding)
+    return fn.call_named(_name(operation, x.type), x.type, x, *others, fn.const(x.type, 0), active, *rounding)
 
 
 def _by_register(emit: Callable[..., Val], *operands: Val) -> Val:

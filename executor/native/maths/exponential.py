@@ -9,6 +9,7 @@ from staticgraph.executor.native.maths import avx512
 from staticgraph.executor.native.maths.coefficients import EXP, EXP_STEP, EXP_TABLE, EXPM1, LN2, SINH
 from staticgraph.executor.native.maths.floats import (
     EXPONENT_BIAS,
+    MANTISSA_BITS,
     at_least,
     at_most,
     copysign,
@@ -33,13 +34,14 @@ def exp(x: Val, halvings: int = 0) -> Val:
 
 
 def _exp_by_table(x: Val, halvings: int) -> Val:
-    table = EXP_TABLE[x.type.bits]
+    bits = x.type.bits
+    table = EXP_TABLE[bits]
     n, index = nearest_multiple(x, LOG2_E, step=1 / len(table))
-    rest = horner(_reduce(x, n), [1, *EXP_STEP[x.type.bits]])
-    # For huge or non-finite x, n alone decides the result, provided that the other factor is positive and
-    # finite. A polynomial of even degree is positive, and this minimum also drops NaN.
-    rest = (rest < 2).select(rest, 2)
-    return avx512.scale(rest * avx512.lookup(table, index), n - halvings if halvings else n)
+    r, entry = _reduce(x, n), avx512.lookup(table, index)
+    # A huge x needs no clamp. A polynomial of even degree stays positive, and scaling even NaN by 2^inf gives inf.
+    mantissa = x.fn.fma(entry, r * horner(r, EXP_STEP[bits]), entry)
+    n = n - halvings if halvings else n
+    return avx512.scale(mantissa, n, vanishes=n < -(EXPONENT_BIAS[bits] + MANTISSA_BITS[bits]))
 
 
 def exp_of_sum(high: Val, low: Val) -> Val:
