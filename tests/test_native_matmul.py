@@ -117,7 +117,7 @@ def random_strides(rng, sizes, wild):
 def random_product(rng, dtype):
     batch = [int(size) for size in rng.integers(1, 5, rng.integers(3))]
     k = [*(int(size) for size in rng.integers(1, 5, rng.integers(3))), int(rng.choice([1, 3, 9, 32, 45]))]
-    m, n = int(rng.choice([1, 6, 12, 16, 24, 64])), int(rng.choice([1, 10, 16, 32, 65, 128, 138]))
+    m, n = int(rng.choice([1, 6, 12, 16, 24, 64])), int(rng.choice([1, 5, 8, 10, 16, 32, 65, 128, 138]))
     a, b = random_strides(rng, [*batch, m, *k], True), random_strides(rng, [*batch, *k, n], True)
     c = random_strides(rng, [*batch, m, n], False)
     levels, mode = len(batch), rng.integers(3)
@@ -149,8 +149,8 @@ def test_random_products(target, dtype):
 
 def test_random_products_with_tiny_caches(monkeypatch):
     """Shrinking the blocks sends small products down the paths of large ones."""
-    limits = {"PANEL_BYTES": 4096, "CHUNK_BYTES": 16384, "CHUNK_DEPTH": 48, "BLOCK_ROWS": 24, "FEW_ROWS": 24}
-    for name, value in (limits | {"EPILOGUE_BYTES": 4096, "FAR_BYTES": 4096}).items():
+    limits = {"SLICE_BYTES": 4096, "SLICE_DEPTH": 32, "KEPT_BYTES": 16384, "BLOCK_ROWS": 24, "PAGE": 64}
+    for name, value in (limits | {"EPILOGUE_BYTES": 4096, "FAR_B_BYTES": 4096, "FAR_C_BYTES": 4096}).items():
         monkeypatch.setattr(plan, f"_{name}", value)
     rng = np.random.default_rng(1)
     for _ in range(100):
@@ -206,9 +206,10 @@ def test_a_batch_of_different_matrices_is_not_packed_ahead():
 @pytest.mark.parametrize("itemsize", [4, 8])
 def test_cross_compiles_for_aarch64(itemsize):
     for function in [
+        steps.generate_entry(AARCH64),
         steps.generate_walker(AARCH64),
         steps.generate_epilogue_call(AARCH64),
-        tiles.generate_tiles(AARCH64, itemsize, tiles.tallest_tile(AARCH64, 4), 4, True),
+        tiles.generate_tiles(AARCH64, itemsize, tiles.tallest_tile(AARCH64, 4), 4, True, False),
         packing.generate_copy(AARCH64, itemsize),
         packing.generate_transpose(AARCH64, itemsize, 16 // itemsize),
     ]:

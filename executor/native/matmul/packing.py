@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from staticgraph.executor.native import jit
-from staticgraph.executor.native.llvm import F32, F64, I8, Function, Val
-from staticgraph.executor.native.matmul.steps import NULL, C, Step, kernel_arguments, new_kernel
+from staticgraph.executor.native.llvm import F32, F64, I8, I64, Function, Val
+from staticgraph.executor.native.matmul.steps import NULL, C, Step, new_kernel
 from staticgraph.executor.native.target import Target
 
 
@@ -23,17 +23,21 @@ class PackTable(NamedTuple):
 def packing_step(target: Target, itemsize: int, source: int, table: PackTable) -> Step:
     """Fill the panel at C from the matrix at `source`. Spare lanes get zeros or copies of the last column."""
     if table.source_column == itemsize:
-        code = jit.load(generate_copy, target, itemsize)
-    else:
-        piece = min(target.vector_bytes, 32) // itemsize
-        in_pieces = table.source_term == itemsize and table.depth >= piece
-        code = jit.load(generate_transpose, target, itemsize, piece if in_pieces else 1)
-    return Step(code, table, (source, C, NULL, NULL))
+        return Step(jit.load(generate_copy, target, itemsize), table, (source, C, NULL, NULL))
+    lanes = target.lanes(itemsize)
+    # Where each lane's column starts: in a full vector, then in the last one.
+    offsets = [
+        min(lane, last) * table.source_column for last in (lanes, (table.columns - 1) % lanes) for lane in range(lanes)
+    ]
+    piece = min(target.vector_bytes, 32) // itemsize
+    in_pieces = table.source_term == itemsize and table.depth >= piece
+    code = jit.load(generate_transpose, target, itemsize, piece if in_pieces else 1)
+    return Step(code, (*table, *offsets), (source, C, NULL, NULL))
 
 
 def _begin(target: Target) -> tuple[Function, PackTable, Val, Val]:
     fn = new_kernel(target)
-    words, source, panel = kernel_arguments(fn, 2)
+    words, source, panel = fn.parameters[:3]
     return fn, PackTable(*(fn.word(words, index) for index in range(len(PackTable._fields)))), source, panel
 
 
@@ -57,11 +61,14 @@ def generate_transpose(target: Target, itemsize: int, piece: int) -> Function:
     fn, table, source, panel = _begin(target)
     element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
     with fn.loop(0, table.columns, lanes, at_least_once=True) as first:
-        columns = [fn.intrinsic("smin", first + lane, table.columns - 1) * table.source_column for lane in range(lanes)]
+        offsets = fn.parameters[0].offset(
+            I64, (first + lanes < table.columns).select(fn.const(I64, 0), lanes) + len(table)
+        )
+        group = source.offset(I8, first * table.source_column)
         with fn.loop(0, table.depth, piece, at_least_once=True) as start:
             term = fn.intrinsic("smin", start, table.depth - piece)  # the last piece overlaps the one before
-            old = source.offset(I8, term * table.source_term)
-            pieces = [fn.load(element.times(piece), old.offset(I8, column)) for column in columns]
+            old = group.offset(I8, term * table.source_term)
+            pieces = [fn.load(element.times(piece), old.offset(I8, fn.word(offsets, lane))) for lane in range(lanes)]
             new = panel.offset(element, first).offset(I8, term * table.panel_term)
             for row in _transpose_squares([_join(pieces[index::piece]) for index in range(piece)], itemsize):
                 fn.store(row, new)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from staticgraph.executor.native import jit
 from staticgraph.executor.native.matmul.packing import PackTable, packing_step
 from staticgraph.executor.native.matmul.product import Product, Routine
 from staticgraph.executor.native.matmul.sharing import share
 from staticgraph.executor.native.matmul.steps import (
-    ARGUMENTS,
     EXTRA,
     NULL,
     SCRATCH,
@@ -45,25 +46,26 @@ from staticgraph.executor.native.matmul.work import (
 )
 from staticgraph.executor.native.target import Target
 
-_PANEL_BYTES = 32 << 10  # of B, swept by every tile of a block of rows: in the first-level cache
-_CHUNK_BYTES = 512 << 10  # of the operand that is kept in the second-level cache
-_CHUNK_DEPTH = 512
-_BLOCK_ROWS = 96
-_FEW_ROWS = 256  # up to which A is the operand that is kept
+_SLICE_BYTES = 32 << 10  # of B, swept by every tile of a block of rows, in the first-level cache
+_SLICE_DEPTH = 320  # which also bounds the length of a running sum
+_KEPT_BYTES = 512 << 10  # of the operand that stays in the second-level cache
+_BLOCK_ROWS = 256
 _EPILOGUE_BYTES = 64 << 10
-_PACK_ROWS = 48
-_FAR_BYTES = 1 << 20
-_PACK_A_STRIDE = 1024
-_RUN = 16
-_FETCH = 1
+_FAR_B_BYTES = 128 << 10  # from which B is probably not in the second-level cache, and is worth prefetching
+_FAR_C_BYTES = 512 << 10
+_RUN = 16  # terms between bursts of prefetches
+_PAGE = 4096  # addresses this far apart compete for one set of the first-level cache
+
+Fetch = tuple[int, int, int]  # rows to prefetch, the bytes of each, and their stride
 
 
 def plan_product(product: Product, target: Target, threads: int) -> Routine:
     """The routine that computes `product` on up to `threads` threads."""
     planner = _Planner(product, target)
     tasks = share(planner.work, threads, planner.panel, planner.lanes, planner.task)
-    pointers = (A, B, NULL, ARGUMENTS) if product.epilogue else (A, B, C, NULL)
-    return assemble(tasks, pointers, target, planner.scratch_bytes)
+    if product.epilogue:
+        tasks = [redirect(steps, C, NULL) for steps in tasks]
+    return assemble(tasks, (1, 2, 3), target, planner.scratch_bytes)
 
 
 def plan_packing(product: Product, target: Target, threads: int) -> tuple[Routine, int] | None:
@@ -80,17 +82,19 @@ def plan_packing(product: Product, target: Target, threads: int) -> tuple[Routin
     # Packing moves about as much as a product with this many rows computes.
     copying = work._replace(rows=(Axis(8, 0, 0, 0),), columns=(columns._replace(c=column_bytes),))
     tasks = share(copying, threads, planner.panel, planner.lanes, planner.pack_b)
-    return assemble(tasks, (NULL, A, B, NULL), target, 0), round_up(columns.size, planner.panel) * column_bytes
+    return assemble(tasks, (0, 1, 2), target, 0), round_up(columns.size, planner.panel) * column_bytes
 
 
 class _Planner:
     """Each method plans one level of the nest, from `task` down to `tiles`."""
 
     def __init__(self, product: Product, target: Target) -> None:
-        self.target, self.epilogue = target, product.epilogue
         self.itemsize = item = {"float32": 4, "float64": 8}[product.dtype]
-        self.lanes = target.lanes(item)
-        self.n = product.n[0]
+        self.n, self.epilogue, self.cheap_masks = product.n[0], product.epilogue, target.has_avx512
+        self.machine = target
+        if target.vector_bytes == 64 and self.n * item <= 32:  # half vectors will do, and they broadcast faster
+            target = target._replace(vector_bytes=32)
+        self.target, self.lanes = target, target.lanes(item)
         vectors = panel_vectors(target, -(-self.n // self.lanes))
         self.panel, self.panel_stride = vectors * self.lanes, vectors * target.vector_bytes
         self.tallest = tallest_tile(target, vectors)
@@ -109,30 +113,29 @@ class _Planner:
             (Axis(self.n, 0, product.n[1] * item if self.n > 1 else item, 1 if self.epilogue else item),),
             merged(Axis(size, a * item, b * item, 0) for size, a, b in product.k),
             product.accumulate,
-            False,
+            packed=False,
+            far=math.prod(level[0] for level in product.k) * self.n * item > _FAR_B_BYTES,
         )
         if product.packed:
             self.work = self.as_packed(self.work)
-        depth = total(self.work.terms)
-        self.far_b = total(self.work.batch) * depth * self.n * item > _FAR_BYTES
-        self.far_c = not self.epilogue and total(outer) * self.n * item > _FAR_BYTES
-        self.far_a = total(self.work.rows) * depth * item > _FAR_BYTES
+        c_bytes = total(outer) * self.n * item * (8 if product.accumulate else 1)  # loads stall, where stores queue
+        self.far_c = not self.epilogue and c_bytes > _FAR_C_BYTES
+        self.planned_tiles: dict[tuple[Work, Fetch], Steps] = {}
 
     def task(self, work: Work) -> Steps:
         entry = work._replace(batch=())
-        return loop_over(work.batch, self.with_epilogue(entry) if self.epilogue else self.chunks(entry))
+        return loop_over(work.batch, self.with_epilogue(entry) if self.epilogue else self.blocks(entry))
 
     def with_epilogue(self, work: Work) -> Steps:
         """Finish C block by block, in scratch."""
-        rows, depth = total(work.rows), total(work.terms)
-        if rows <= _FEW_ROWS:
-            width = max(_EPILOGUE_BYTES // (rows * self.itemsize), 2 * self.panel)
-            return cut(work, COLUMNS, width, lambda part: self.finish_rows(part, rows), self.panel)
-        width = min(_CHUNK_BYTES // (depth * self.itemsize), 512)
-        if width < min(2 * self.panel, work.columns[0].size):  # B cannot stay in cache for the whole sum
-            return cut(work, COLUMNS, 4 * self.panel, lambda part: self.finish_rows(part, _FEW_ROWS), self.panel)
+        rows = total(work.rows)
+        width = min(_KEPT_BYTES // (total(work.terms) * self.itemsize), 512)
+        if rows <= _BLOCK_ROWS or width < min(2 * self.panel, work.columns[0].size):
+            height = min(rows, _BLOCK_ROWS)
+            width = max(_EPILOGUE_BYTES // (height * self.itemsize), (2 if rows == height else 4) * self.panel)
+            return cut(work, COLUMNS, width, lambda part: self.finish_rows(part, height), self.panel)
 
-        def blocks(part: Work) -> Steps:
+        def blocks(part: Work) -> Steps:  # B stays in cache for the whole sum
             return self.finish_rows(part, max(_EPILOGUE_BYTES // (part.columns[0].size * self.itemsize), 48))
 
         return cut(work, COLUMNS, width, lambda part: self.with_b_ready(part, blocks), self.panel)
@@ -147,46 +150,61 @@ class _Planner:
 
     def finish_block(self, work: Work) -> Steps:
         (columns,), rows = work.columns, total(work.rows)
-        stride = round_up(columns.size, self.lanes)
+        stride = round_up(columns.size, self.machine.lanes(self.itemsize))
         in_scratch = work._replace(
             rows=dense(work.rows, "c", stride * self.itemsize), columns=(columns._replace(c=self.itemsize),)
         )
-        block, steps = self.with_scratch(rows * stride * self.itemsize, self.chunks, in_scratch)
+        block, steps = self.with_scratch(rows * stride * self.itemsize, self.blocks, in_scratch)
         return [
             *redirect(steps, C, SCRATCH, block),
-            epilogue_step(self.target, block, stride, rows, columns.size, self.n),
+            epilogue_step(self.machine, block, stride, rows, columns.size, self.n),
         ]
 
-    def chunks(self, work: Work) -> Steps:
-        """Keep a chunk of one operand in the second-level cache while the other streams past."""
+    def blocks(self, work: Work) -> Steps:
+        """Cut A into blocks that stay in the second-level cache while B streams past."""
         rows = total(work.rows)
-        if rows <= _FEW_ROWS:
-            return cut(work, TERMS, _CHUNK_BYTES // (rows * self.itemsize), self.block, _RUN)
+        if 2 * rows <= 3 * _BLOCK_ROWS:
+            return cut(work, TERMS, _KEPT_BYTES // (rows * self.itemsize), self.block, _RUN)
 
         def row_blocks(part: Work) -> Steps:
-            return cut(part, ROWS, _BLOCK_ROWS, self.block, self.tallest)
+            return cut(part, ROWS, _BLOCK_ROWS, self.blocks, self.tallest)
 
-        def column_chunks(part: Work) -> Steps:
-            width = _CHUNK_BYTES // (total(part.terms) * self.itemsize)
-            return cut(part, COLUMNS, width, lambda chunk: self.with_b_ready(chunk, row_blocks), self.panel)
-
-        return cut(work, TERMS, _CHUNK_DEPTH, column_chunks, _RUN)
+        small = total(work.terms) * round_up(work.columns[0].size, self.panel) * self.itemsize <= _KEPT_BYTES // 2
+        return self.with_b_ready(work, row_blocks) if small else row_blocks(work)
 
     def block(self, work: Work) -> Steps:
-        row, term = work.rows[-1], work.terms[-1]
-        scattered = row.a == self.itemsize and abs(term.a) >= _PACK_A_STRIDE and len(work.rows) == 1
-        if not (scattered and work.columns[0].size >= 4 * self.panel):
+        """Copy a block of A first, if it is used often and its lines would crowd a few cache sets."""
+        if len(work.rows) > 1 or len(work.terms) > 1 or work.columns[0].size < 4 * self.panel:
             return self.panels(work)
-        stride = round_up(row.size * self.itemsize, CACHE_LINE) | CACHE_LINE  # odd, to use every cache set
-        packed = work._replace(terms=dense(work.terms, "a", stride))
-        buffer, steps = self.with_scratch(total(work.terms) * stride, self.panels, packed)
-        copy = packing_step(self.target, self.itemsize, A, PackTable(term.size, term.a, stride, row.size, row.a))
-        copies = loop_over(dense(work.terms, "c", stride)[:-1], [copy])
-        return redirect(copies, C, SCRATCH, buffer) + redirect(steps, A, SCRATCH, buffer)
+        (row,), (term,) = work.rows, work.terms
+        if row.a == self.itemsize and abs(term.a) >= _PAGE // 4:
+            field, lines, along = TERMS, term, row
+        elif term.a == self.itemsize and row.a and row.a % _PAGE == 0 and row.size >= 48:
+            field, lines, along = ROWS, row, term
+        else:
+            return self.panels(work)
+        stride = round_up(along.size * self.itemsize, CACHE_LINE) | CACHE_LINE  # odd, to use every set
+        buffer, steps = self.with_scratch(
+            lines.size * stride, self.panels, work.along(field, (lines._replace(a=stride),))
+        )
+        copy = packing_step(self.target, self.itemsize, A, PackTable(lines.size, lines.a, stride, along.size, along.a))
+        return redirect([copy], C, SCRATCH, buffer) + redirect(steps, A, SCRATCH, buffer)
 
     def panels(self, work: Work) -> Steps:
-        depth = min(_PANEL_BYTES // self.panel_stride, _CHUNK_DEPTH)
-        return self.each_panel(work, lambda part: cut(part, TERMS, depth, self.slice, _RUN))
+        """Sweep the rows over each slice of B in turn, while the next slice is fetched."""
+        streams = work.packed and work.terms[-1].a == self.itemsize  # well enough from the second-level cache
+        depth = _SLICE_DEPTH if streams else min(_SLICE_BYTES // self.panel_stride, _SLICE_DEPTH)
+        outer, (columns,) = work.terms[0], work.columns
+        if not (work.far and total(work.rows) >= 24 and len(work.terms) == 1):
+            return self.each_panel(work, lambda panel: cut(panel, TERMS, depth, self.slice, _RUN))
+
+        def inner(part: Work) -> Steps:
+            return self.slice(part, part.terms[0].size * outer.b)
+
+        def final(part: Work) -> Steps:
+            return self.slice(part, self.panel * columns.b - (outer.size - part.terms[0].size) * outer.b)
+
+        return self.each_panel(work, lambda panel: cut(panel, TERMS, depth, inner, _RUN, final))
 
     def each_panel(self, work: Work, body: Body) -> Steps:
         (columns,) = work.columns
@@ -199,19 +217,21 @@ class _Planner:
                 )
         return steps
 
-    def slice(self, work: Work) -> Steps:
-        """One panel of B, shallow enough for the first-level cache, against a block of rows."""
+    def slice(self, work: Work, ahead: int = 0) -> Steps:
+        """Part of one panel of B against a block of rows. The next part is `ahead` bytes on."""
         (columns,), term = work.columns, work.terms[-1]
-        if work.packed or not self.far_b or not _FETCH or len(work.terms) > 1:
+        if not ahead:
             return self.with_b_ready(work, self.tiles)
-        if columns.b == self.itemsize:
-            fetch = (term.size, columns.size * self.itemsize + CACHE_LINE - 1, term.b)
-        else:
-            fetch = (columns.size, term.size * self.itemsize + CACHE_LINE - 1, columns.b)
-        steps = self.with_b_ready(work, lambda ready: self.tiles(ready, fetch))
-        return redirect(steps, EXTRA, B, term.size * term.b)
+        lines, along = (term, columns) if work.packed or columns.b == self.itemsize else (columns, term)
+        fetch = (lines.size, along.size * self.itemsize + (not work.packed), lines.b)
+        return redirect(self.with_b_ready(work, lambda ready: self.tiles(ready, fetch)), EXTRA, B, ahead)
 
-    def tiles(self, work: Work, fetch: tuple[int, int, int] = (0, 0, 0)) -> Steps:
+    def tiles(self, work: Work, fetch: Fetch = (0, 0, 0)) -> Steps:
+        if (work, fetch) not in self.planned_tiles:
+            self.planned_tiles[work, fetch] = self.new_tiles(work, fetch)
+        return self.planned_tiles[work, fetch]
+
+    def new_tiles(self, work: Work, fetch: Fetch) -> Steps:
         if len(work.terms) > 2:
             return cut(work, TERMS, total(work.terms[1:]), self.tiles)
         *outer, row = work.rows
@@ -226,13 +246,15 @@ class _Planner:
         steps, start = [], 0
         for height, count in tile_heights(row.size, tallest_tile(self.target, vectors)):
             table = TileTable(
-                *(count, height * row.a, height * row.c, row.c),
+                *(count, height * row.a, height * row.c, row.a, row.c),
                 *(run.size, run.a, run.b, term.size, term.a, term.b),
                 *(work.accumulate, last_lanes, height if self.far_c else 0),
                 *(-(-fetch[0] // (count * run.size)), fetch[1], fetch[2], 0 if start else fetch[0]),
             )
-            code = jit.load(generate_tiles, self.target, self.itemsize, height, vectors, ragged)
-            steps += repeat([Step(code, (*table, *(index * row.a for index in range(height))))], row[1:], start)
+            code = jit.load(
+                generate_tiles, self.target, self.itemsize, height, vectors, ragged, ragged and self.cheap_masks
+            )
+            steps += repeat([Step(code, table)], row[1:], start)
             start += height * count
         return loop_over(tuple(outer), steps)
 
@@ -240,21 +262,23 @@ class _Planner:
 
     def is_one_panel(self, work: Work) -> bool:
         (columns,) = work.columns
-        whole_vectors = self.target.has_avx512 or columns.size % self.lanes == 0
+        whole_vectors = self.cheap_masks or columns.size % self.lanes == 0
         return columns.b == self.itemsize and whole_vectors and abs(work.terms[-1].b) <= self.panel_stride
 
     def reads_in_place(self, work: Work) -> bool:
         (columns,) = work.columns
-        if columns.b != self.itemsize or not (self.target.has_avx512 or columns.size % self.lanes == 0):
+        if columns.b != self.itemsize or not (self.cheap_masks or columns.size % self.lanes == 0):
             return False
-        return self.is_one_panel(work) or total(work.rows) <= _PACK_ROWS
+        stride = abs(work.terms[-1].b)
+        awkward = stride % self.target.vector_bytes or stride > _PAGE
+        return self.is_one_panel(work) or total(work.rows) <= (32 if awkward else 96)
 
     def with_b_ready(self, work: Work, body: Body) -> Steps:
         """Run `body` on a B that tiles read well, packing it first if need be."""
         if work.packed or self.reads_in_place(work):
             return body(work)
         size = round_up(work.columns[0].size, self.panel) * total(work.terms) * self.itemsize
-        buffer, steps = self.with_scratch(size, body, self.as_packed(work))
+        buffer, steps = self.with_scratch(size, body, self.as_packed(work)._replace(far=False))
         return redirect(self.pack_b(work), C, SCRATCH, buffer) + redirect(steps, B, SCRATCH, buffer)
 
     def as_packed(self, work: Work) -> Work:

@@ -6,7 +6,9 @@ offset and a stride. The walker is itself a kernel whose table is a list of step
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +18,11 @@ from staticgraph.executor.native.llvm import I8, I32, I64, PTR, VOID, Function, 
 from staticgraph.executor.native.matmul.product import Routine
 from staticgraph.executor.native.target import Target
 
-# Where a pointer comes from. The first four are passed down; an outermost step has no EXTRA to read.
-A, B, C, EXTRA, SCRATCH, ARGUMENTS, NULL = range(7)
+# Where a pointer comes from. A step passes the first four down.
+A, B, C, EXTRA, SCRATCH, NULL = range(6)
 _POINTERS = 4
 _STILL = (0, 0, 0, 0)
-_STEP_WORDS = 4 + 3 * _POINTERS
+_STEP_WORDS = 3 + 3 * _POINTERS
 
 
 class Step(NamedTuple):
@@ -70,60 +72,95 @@ def redirect(steps: Steps, pointer: int, source: int, offset: int = 0) -> Steps:
     ]
 
 
-def assemble(tasks: Sequence[Steps], pointers: Sequence[int], target: Target, scratch_bytes: int) -> Routine:
-    """Lay the tasks out as one table. `pointers` says where their A, B, C and EXTRA come from."""
-    walker = jit.load(generate_walker, target)
-    outermost = []
-    for steps in tasks:
-        step = steps[0] if len(steps) == 1 else group(steps)
-        outermost.append(step._replace(sources=[pointers[old] if old < SCRATCH else old for old in step.sources]))
-    words: list[int] = []
+def assemble(tasks: Sequence[Steps], operands: Sequence[int], target: Target, scratch_bytes: int) -> Routine:
+    """Lay the tasks out as one table. `operands` says which words of args are A, B and C; EXTRA is args itself."""
+    entry, walker = jit.load(generate_entry, target), jit.load(generate_walker, target)
+    words = [*operands, *[0] * (2 * len(tasks))]
     placed: dict[int, int] = {}
-    codes = {walker}
+    codes = {entry}
 
-    def place(table: Sequence, holds_steps: bool) -> int:
+    def link(at: int, code: jit.Code | None, table: Sequence) -> None:
+        """Write the kernel's address at `at`, then the distance from there to its table."""
         if id(table) not in placed:
             start = placed[id(table)] = len(words)
-            words.extend([0] * (_STEP_WORDS * len(table)) if holds_steps else table)
-            for index, (code, inner, sources, offsets, repeats, strides) in enumerate(table if holds_steps else ()):
-                at, callee = start + _STEP_WORDS * index, code or walker
-                codes.add(callee)
-                head = (callee.address, place(inner, code is None) - at, len(inner), repeats)
-                words[at : at + _STEP_WORDS] = (*head, *sources, *offsets, *strides)
-        return placed[id(table)]
+            words.extend(table if code else [len(table), *[0] * (_STEP_WORDS * len(table))])
+            for index, step in enumerate(() if code else table):
+                record = start + 1 + _STEP_WORDS * index
+                link(record, step.code, step.table)
+                words[record + 2 : record + _STEP_WORDS] = (step.repeats, *step.sources, *step.offsets, *step.strides)
+        callee = code or walker
+        codes.add(callee)
+        words[at : at + 2] = (callee.address, placed[id(table)] - at)
 
-    place(outermost, True)
-    return Routine(walker, np.array(words, np.int64), codes, len(tasks), scratch_bytes)
+    for index, steps in enumerate(tasks):
+        call = (steps[0].code, steps[0].table) if steps == [Step(steps[0].code, steps[0].table)] else (None, steps)
+        link(len(operands) + 2 * index, *call)
+    return Routine(entry, np.array(words, np.int64), codes, len(tasks), scratch_bytes)
 
 
 def new_kernel(target: Target) -> Function:
-    return Function(target, I32, [PTR, I64, I64, PTR])
+    """Its parameters are its table, then A, B, C, EXTRA and scratch."""
+    return Function(target, VOID, [PTR] * (2 + _POINTERS))
 
 
-def kernel_arguments(fn: Function, count: int) -> list[Val]:
-    """The step's table, then the first `count` pointers that it passed."""
-    return [fn.word(fn.parameters[0], index, PTR) for index in range(1 + count)]
+class Table:
+    """A kernel's view of its table. Each use reads afresh, which keeps general registers free for inner loops."""
+
+    def __init__(self, fn: Function, fields: Sequence[str]) -> None:
+        self._fn, self._fields = fn, fields
+
+    def __getattr__(self, name: str) -> Val:
+        return self._fn.word(self._fn.parameters[0], self._fields.index(name))
+
+
+def opaque(value: Val) -> Val:
+    """The same value, hidden from LLVM's strength reduction, which would spend a register on each address."""
+    return value.fn.emit(value.type, f'call {value.type} asm "", "=r,0"({value})')
+
+
+@contextmanager
+def walk(fn: Function, count: Val, *movers: tuple[Val, Callable[[], Val]]) -> Iterator[list[Val]]:
+    """Loop `count` times, at least once, over pointers that each move by what their function gives."""
+    left, cells = fn.cell(count), [fn.cell(start) for start, _ in movers]
+    with fn.forever() as done:
+        pointers = [cell.get() for cell in cells]
+        yield pointers
+        for cell, pointer, (_, stride) in zip(cells, pointers, movers):
+            cell.set(opaque(pointer.offset(I8, stride())))
+        left.set(left.get() - 1)
+        fn.jump_if(left.get().eq(0), done)
+
+
+def _call(fn: Function, link: Val, *pointers: Val) -> None:
+    fn.call(fn.word(link, 0, PTR), VOID, link.offset(I64, fn.word(link, 1)), *pointers)
+
+
+def generate_entry(target: Target) -> Function:
+    fn = Function(target, I32, [PTR, I64, I64, PTR])
+    arguments, begin, end, scratch = fn.parameters
+    with fn.loop(begin, end) as task:
+        table = fn.word(arguments, 0, PTR)
+        operands = [fn.word(arguments, fn.word(table, index), PTR) for index in range(3)]
+        _call(fn, table.offset(I64, 3 + 2 * task), *operands, arguments, scratch)
+    return fn
 
 
 def generate_walker(target: Target) -> Function:
     fn = new_kernel(target)
-    arguments, begin, end, scratch = fn.parameters
-    table = fn.word(arguments, 0, PTR)
-    passed = fn.stack(I64, 1 + _POINTERS)
-    with fn.loop(begin, end) as index:
-        step = table.offset(I64, index * _STEP_WORDS)
-        fn.store(step.offset(I64, fn.word(step, 1)), passed)
-        slots = [passed.offset(I64, 1 + slot) for slot in range(_POINTERS)]
-        for slot, place in enumerate(slots):
-            source = fn.word(step, 4 + slot)
-            inherited = source < SCRATCH
-            own = source.eq(SCRATCH).select(scratch, source.eq(ARGUMENTS).select(arguments, 0))
-            base = inherited.select(fn.word(arguments, inherited.select(source + 1, 0), PTR), own)
-            fn.store(base.offset(I8, fn.word(step, 4 + _POINTERS + slot)), place)
-        with fn.loop(0, fn.word(step, 3), at_least_once=True):
-            fn.call(fn.word(step, 0, PTR), I32, passed, fn.const(I64, 0), fn.word(step, 2), scratch)
-            for slot, place in enumerate(slots):
-                fn.store(fn.load(PTR, place).offset(I8, fn.word(step, 4 + 2 * _POINTERS + slot)), place)
+    table, *given = fn.parameters
+    sources = fn.stack(I64, NULL + 1)
+    for index, pointer in enumerate([*given, fn.const(PTR, 0)]):
+        fn.store(pointer, sources.offset(I64, index))
+    with walk(fn, fn.word(table, 0), (table.offset(I64, 1), lambda: fn.const(I64, 8 * _STEP_WORDS))) as (step,):
+        movers = [
+            (
+                fn.word(sources, fn.word(step, 3 + slot), PTR).offset(I8, fn.word(step, 3 + _POINTERS + slot)),
+                functools.partial(fn.word, step, 3 + 2 * _POINTERS + slot),
+            )
+            for slot in range(_POINTERS)
+        ]
+        with walk(fn, fn.word(step, 2), *movers) as pointers:
+            _call(fn, step, *pointers, fn.word(sources, SCRATCH, PTR))
     return fn
 
 
@@ -135,7 +172,7 @@ def epilogue_step(target: Target, block: int, block_stride: int, rows: int, colu
 
 def generate_epilogue_call(target: Target) -> Function:
     fn = new_kernel(target)
-    table, block, position, arguments = kernel_arguments(fn, 3)
+    table, block, position, arguments = fn.parameters[:4]
     block_stride, rows, columns, n = (fn.word(table, index) for index in range(4))
     row, column = position.to(I64) / n, position.to(I64) % n
     bounds = (row, row + rows, column, column + columns)

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from staticgraph.executor.native.llvm import F32, F64, I8, I64, Cell, Function, Val
-from staticgraph.executor.native.matmul.steps import kernel_arguments, new_kernel
+from staticgraph.executor.native.llvm import F32, F64, I8, Cell, Function, Val
+from staticgraph.executor.native.matmul.steps import Table, new_kernel, opaque, walk
 from staticgraph.executor.native.target import Target
 
 CACHE_LINE = 64
@@ -15,11 +15,12 @@ _MOST_ROWS = 12  # each row's offset in A takes a general register
 
 
 class TileTable(NamedTuple):
-    """What a tile kernel reads at run time. Strides are in bytes. The offsets of A's rows follow."""
+    """What a tile kernel reads at run time. Strides are in bytes."""
 
     tiles: Any
     a_tile: Any
     c_tile: Any
+    a_row: Any
     c_row: Any
     runs: Any  # k has two levels: `runs` runs of `depth` terms
     a_run: Any
@@ -69,46 +70,45 @@ def tile_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
     return [pair for pair in pairs if pair[1]]
 
 
-def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragged: bool) -> Function:
+def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragged: bool, mask_b: bool) -> Function:
     """A column of tiles against one panel of B.
 
-    A ragged tile masks its last vector. Where masks are dear only C is masked, and B must be padded.
+    A ragged tile masks the last vector of C. Where masks are dear it leaves B unmasked, so B must be padded.
     """
     fn = new_kernel(target)
     element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
     vector = element.times(lanes)
-    words, a, b, c, ahead = kernel_arguments(fn, 4)
-    table = TileTable(*(fn.word(words, index) for index in range(len(TileTable._fields))))
-    a_rows = [0, *(fn.word(words, len(table) + row) for row in range(1, rows))]
+    _, a, b, c, ahead, _ = fn.parameters
+    table = Table(fn, TileTable._fields)
     c_masks = [None] * (vectors - 1) + [fn.first_lanes(table.last_lanes, lanes) if ragged else None]
-    b_masks = c_masks if target.has_avx512 else [None] * vectors
-    fetched = fn.cell(fn.const(I64, 0))
+    b_masks = c_masks if mask_b else [None] * vectors
+    span = rows if rows <= 8 else -(-rows // 2)  # rows that share a pointer, each with its offset in a register
+    a_row = table.a_row
+    a_rows = [0, *(opaque(a_row * row) for row in range(1, span))]
+    fetch_left, fetch_at = fn.cell(table.fetch_total), fn.cell(ahead)
 
-    with fn.loop(0, table.tiles, at_least_once=True) as tile:
-        a_tile, c_tile = a.offset(I8, tile * table.a_tile), c.offset(I8, tile * table.c_tile)
-        with fn.loop(0, table.c_fetch_rows) as row:
-            c_row = c_tile.offset(I8, row * table.c_row)
+    with walk(fn, table.tiles, (a, lambda: table.a_tile), (c, lambda: table.c_tile)) as (a_tile, c_tile):
+        with fn.when(table.c_fetch_rows.ne(0)), walk(fn, table.c_fetch_rows, (c_tile, lambda: table.c_row)) as (c_row,):
             for byte in range(0, vectors * target.vector_bytes + 1, CACHE_LINE):
                 fn.prefetch(c_row.offset(I8, min(byte, vectors * target.vector_bytes - 1)), 2)
         sums = [[fn.cell(fn.const(vector, 0)) for _ in range(vectors)] for _ in range(rows)]
-        with fn.loop(0, table.runs, at_least_once=True) as run:
-            with fn.when(fetched.get() < table.fetch_total):
-                with fn.loop(fetched.get(), fetched.get() + table.fetch_rows, at_least_once=True) as row:
-                    start = ahead.offset(I8, row * table.fetch_stride)
+        with walk(fn, table.runs, (a_tile, lambda: table.a_run), (b, lambda: table.b_run)) as (a_run, b_run):
+            with fn.when(fetch_left.get() > 0):
+                with walk(fn, table.fetch_rows, (fetch_at.get(), lambda: table.fetch_stride)) as (start,):
                     with fn.loop(0, table.fetch_bytes, CACHE_LINE, at_least_once=True) as offset:
                         fn.prefetch(start.offset(I8, offset), 2)
-                fetched.set(fetched.get() + table.fetch_rows)
-            a_cell, b_cell = fn.cell(a_tile.offset(I8, run * table.a_run)), fn.cell(b.offset(I8, run * table.b_run))
-            with fn.loop(0, table.depth, at_least_once=True):
-                a_term, b_term = a_cell.get(), b_cell.get()
-                b_row = [fn.load(vector, b_term.offset(element, v * lanes), mask) for v, mask in enumerate(b_masks)]
-                for a_row, row_sums in zip(a_rows, sums):
-                    factor = fn.load(element, a_term.offset(I8, a_row)).splat(lanes)
+                fetch_at.set(start.offset(I8, table.fetch_stride))
+                fetch_left.set(fetch_left.get() - table.fetch_rows)
+            a_term, b_term = table.a_term, table.b_term
+            a_starts = [a_run, a_run.offset(I8, table.a_row * span)] if span < rows else [a_run]
+            movers = [(b_run, lambda: b_term), *((start, lambda: a_term) for start in a_starts)]
+            with walk(fn, table.depth, *movers) as (b_at, *a_at):
+                b_row = [fn.load(vector, b_at.offset(element, v * lanes), mask) for v, mask in enumerate(b_masks)]
+                fn.prefetch(a_at[0].offset(I8, a_term * 8).offset(element, rows - 1))  # for a transposed A
+                for row, row_sums in enumerate(sums):
+                    factor = fn.load(element, a_at[row // span].offset(I8, a_rows[row % span])).splat(lanes)
                     for total, b_vector in zip(row_sums, b_row):
                         total.set(fn.fma(factor, b_vector, total.get()))
-                a_cell.set(a_term.offset(I8, table.a_term))
-                b_cell.set(b_term.offset(I8, table.b_term))
-
         with fn.when(table.accumulate.ne(0)):
             for total, place, mask in _places(sums, c_tile, table.c_row, c_masks):
                 total.set(total.get() + fn.load(vector, place, mask))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 from staticgraph.executor.native.matmul.steps import Steps, repeat
@@ -28,6 +29,7 @@ class Work(NamedTuple):
     terms: Levels
     accumulate: bool
     packed: bool  # B is in panels, and its column stride holds only from one panel's start to another's
+    far: bool  # B may be outside the core's own caches
 
     def along(self, field: int, levels: Levels) -> Work:
         return Work(*self[:field], levels, *self[field + 1 :])  # type: ignore[call-arg, arg-type]
@@ -75,24 +77,28 @@ def loop_over(levels: Levels, steps: Steps) -> Steps:
     return steps
 
 
-def cut(work: Work, field: int, limit: int, body: Body, unit: int = 1) -> Steps:
-    """Run `body` on even blocks of at most `limit` positions. The innermost level is cut at multiples of `unit`."""
+def cut(work: Work, field: int, limit: int, body: Body, unit: int = 1, last: Body | None = None) -> Steps:
+    """Run `body` on even blocks of at most `limit` positions, or `last` on the final one if it is given.
+
+    The innermost level is cut at multiples of `unit`.
+    """
     levels: Levels = work[field]  # type: ignore[assignment]
     limit = max(limit, unit)
     if total(levels) <= limit:
-        return body(work)
+        return (last or body)(work)
     outer, inner = levels[0], levels[1:]
     grain = 1 if inner else unit
     most = max(limit // total(inner) // grain, 1) * grain
     block = round_up(-(-outer.size // -(-outer.size // most)), grain)
-
-    def part(size: int, later: bool) -> Steps:
-        smaller = work.along(field, inner if inner and size == 1 else (outer.sized(size), *inner))
-        return cut(smaller._replace(accumulate=True) if later else smaller, field, limit, body, unit)
-
-    count, rest = divmod(outer.size, block)
-    first = int(field == TERMS and not work.accumulate)  # the first block of a sum overwrites C
-    steps = part(block, False) if first else []
-    if count > first:
-        steps = steps + repeat(part(block, bool(first)), outer[1:], first * block, count - first, block)
-    return steps + repeat(part(rest, bool(first)), outer[1:], count * block) if rest else steps
+    count = -(-outer.size // block)
+    adds = field == TERMS and not work.accumulate  # the first block of a sum overwrites C, and the others add to it
+    bounds = sorted({0, int(adds), count - 1 if last or outer.size % block else count, count})
+    steps = []
+    for start, stop in pairwise(bounds):
+        size = min(block, outer.size - start * block)
+        part = work.along(field, inner if inner and size == 1 else (outer.sized(size), *inner))
+        if adds and start:
+            part = part._replace(accumulate=True)
+        inside = cut(part, field, limit, body, unit, last if stop == count else None)
+        steps += repeat(inside, outer[1:], start * block, stop - start, block)
+    return steps
