@@ -161,7 +161,7 @@ def test_random_products_with_tiny_caches(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"accumulate": True, "packed": True}, {"epilogue": True}])
 def test_products_larger_than_the_caches(transposed, options):
     rng = np.random.default_rng(2)
-    for m, k, n in [(602, 530, 522), (100, 1500, 330)]:
+    for m, k, n in [(602, 530, 522), (100, 1500, 330), (6, 200, 330)]:
         check(rng, plain(m, k, n, transposed, **options), current_target(), 2 if "b" in transposed else 1)
 
 

@@ -50,6 +50,9 @@ _SLICE_BYTES = 32 << 10  # of B, swept by every tile of a block of rows, in the 
 _SLICE_DEPTH = 320  # which also bounds the length of a running sum
 _KEPT_BYTES = 512 << 10  # of the operand that stays in the second-level cache
 _BLOCK_ROWS = 256
+_FEW_ROWS = 24  # below which reading B takes about as long as the arithmetic
+_STREAMS = 48  # rows of B that are then read side by side, each from start to end
+_IN_PLACE_ROWS = 96  # up to which packing a B with contiguous rows costs more than it saves
 _EPILOGUE_BYTES = 64 << 10
 _FAR_B_BYTES = 128 << 10  # from which B is probably not in the second-level cache, and is worth prefetching
 _FAR_C_BYTES = 512 << 10
@@ -119,7 +122,8 @@ class _Planner:
         if product.packed:
             self.work = self.as_packed(self.work)
         c_bytes = total(outer) * self.n * item * (8 if product.accumulate else 1)  # loads stall, where stores queue
-        self.far_c = not self.epilogue and c_bytes > _FAR_C_BYTES
+        in_order = self.n <= self.panel * (1 if product.accumulate else 2)  # which the hardware prefetches by itself
+        self.far_c = c_bytes > _FAR_C_BYTES and not (self.epilogue or in_order)
         self.planned_tiles: dict[tuple[Work, Fetch], Steps] = {}
 
     def task(self, work: Work) -> Steps:
@@ -163,13 +167,17 @@ class _Planner:
     def blocks(self, work: Work) -> Steps:
         """Cut A into blocks that stay in the second-level cache while B streams past."""
         rows = total(work.rows)
+        (columns,) = work.columns
+        long_rows = not work.packed and columns.b == self.itemsize and columns.size * self.itemsize >= _PAGE // 4
+        if rows < _FEW_ROWS and work.far and long_rows:
+            return cut(work, TERMS, _STREAMS, self.block, _RUN)
         if 2 * rows <= 3 * _BLOCK_ROWS:
             return cut(work, TERMS, _KEPT_BYTES // (rows * self.itemsize), self.block, _RUN)
 
         def row_blocks(part: Work) -> Steps:
             return cut(part, ROWS, _BLOCK_ROWS, self.blocks, self.tallest)
 
-        small = total(work.terms) * round_up(work.columns[0].size, self.panel) * self.itemsize <= _KEPT_BYTES // 2
+        small = total(work.terms) * round_up(columns.size, self.panel) * self.itemsize <= _KEPT_BYTES // 2
         return self.with_b_ready(work, row_blocks) if small else row_blocks(work)
 
     def block(self, work: Work) -> Steps:
@@ -195,7 +203,7 @@ class _Planner:
         streams = work.packed and work.terms[-1].a == self.itemsize  # well enough from the second-level cache
         depth = _SLICE_DEPTH if streams else min(_SLICE_BYTES // self.panel_stride, _SLICE_DEPTH)
         outer, (columns,) = work.terms[0], work.columns
-        if not (work.far and total(work.rows) >= 24 and len(work.terms) == 1):
+        if not (work.far and total(work.rows) >= _FEW_ROWS and len(work.terms) == 1):
             return self.each_panel(work, lambda panel: cut(panel, TERMS, depth, self.slice, _RUN))
 
         def inner(part: Work) -> Steps:
@@ -242,18 +250,18 @@ class _Planner:
             run, term = Axis(term.size // _RUN, term.a * _RUN, term.b * _RUN, 0), term.sized(_RUN)
         vectors = -(-work.columns[0].size // self.lanes)
         last_lanes = work.columns[0].size - (vectors - 1) * self.lanes
-        ragged = last_lanes < self.lanes and not (self.epilogue and work.packed)
+        mask_b = last_lanes < self.lanes and not work.packed  # packed rows are padded, as are blocks in scratch
+        ragged = mask_b or (last_lanes < self.lanes and not self.epilogue)
         steps, start = [], 0
         for height, count in tile_heights(row.size, tallest_tile(self.target, vectors)):
             table = TileTable(
-                *(count, height * row.a, height * row.c, row.a, row.c),
-                *(run.size, run.a, run.b, term.size, term.a, term.b),
-                *(work.accumulate, last_lanes, height if self.far_c else 0),
-                *(-(-fetch[0] // (count * run.size)), fetch[1], fetch[2], 0 if start else fetch[0]),
-            )
-            code = jit.load(
-                generate_tiles, self.target, self.itemsize, height, vectors, ragged, ragged and self.cheap_masks
-            )
+                tiles=count, a_tile=height * row.a, c_tile=height * row.c, a_row=row.a, c_row=row.c,
+                runs=run.size, a_run=run.a, b_run=run.b, depth=term.size, a_term=term.a, b_term=term.b,
+                accumulate=work.accumulate, last_lanes=last_lanes, c_fetch_rows=height if self.far_c else 0,
+                fetch_rows=-(-fetch[0] // (count * run.size)), fetch_bytes=fetch[1], fetch_stride=fetch[2],
+                fetch_total=0 if start else fetch[0],
+            )  # fmt: skip
+            code = jit.load(generate_tiles, self.target, self.itemsize, height, vectors, ragged, mask_b)
             steps += repeat([Step(code, table)], row[1:], start)
             start += height * count
         return loop_over(tuple(outer), steps)
@@ -262,8 +270,10 @@ class _Planner:
 
     def is_one_panel(self, work: Work) -> bool:
         (columns,) = work.columns
-        whole_vectors = self.cheap_masks or columns.size % self.lanes == 0
-        return columns.b == self.itemsize and whole_vectors and abs(work.terms[-1].b) <= self.panel_stride
+        stride = abs(work.terms[-1].b)
+        aligned = columns.size % self.lanes == 0 and stride % self.target.vector_bytes == 0
+        whole_vectors = aligned or (self.cheap_masks and columns.size <= self.lanes)
+        return columns.b == self.itemsize and whole_vectors and stride <= self.panel_stride
 
     def reads_in_place(self, work: Work) -> bool:
         (columns,) = work.columns
@@ -271,7 +281,7 @@ class _Planner:
             return False
         stride = abs(work.terms[-1].b)
         awkward = stride % self.target.vector_bytes or stride > _PAGE
-        return self.is_one_panel(work) or total(work.rows) <= (32 if awkward else 96)
+        return self.is_one_panel(work) or total(work.rows) <= _IN_PLACE_ROWS // (3 if awkward else 1)
 
     def with_b_ready(self, work: Work, body: Body) -> Steps:
         """Run `body` on a B that tiles read well, packing it first if need be."""

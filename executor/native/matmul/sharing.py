@@ -9,7 +9,7 @@ import math
 from staticgraph.executor.native.matmul.steps import Steps, repeat
 from staticgraph.executor.native.matmul.work import Body, Work, total
 
-_LEAST_SHARE = 6000  # vector multiply-adds: about a microsecond, which waking a thread costs
+_LEAST_SHARE = 12_000  # vector multiply-adds: about two microseconds, where waking a thread costs one
 _FETCH_COST = 8  # of bringing one vector of an operand to a core, in multiply-adds
 
 

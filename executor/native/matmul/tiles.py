@@ -73,7 +73,7 @@ def tile_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
 def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragged: bool, mask_b: bool) -> Function:
     """A column of tiles against one panel of B.
 
-    A ragged tile masks the last vector of C. Where masks are dear it leaves B unmasked, so B must be padded.
+    A ragged tile masks the last vector of C, and that of B with `mask_b`. Where masks are dear, B is padded instead.
     """
     fn = new_kernel(target)
     element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
@@ -84,7 +84,7 @@ def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragge
     b_masks = c_masks if mask_b else [None] * vectors
     span = rows if rows <= 8 else -(-rows // 2)  # rows that share a pointer, each with its offset in a register
     a_row = table.a_row
-    a_rows = [0, *(opaque(a_row * row) for row in range(1, span))]
+    a_rows: list[Val | int] = [0, *(opaque(a_row * row) for row in range(1, span))]
     fetch_left, fetch_at = fn.cell(table.fetch_total), fn.cell(ahead)
 
     with walk(fn, table.tiles, (a, lambda: table.a_tile), (c, lambda: table.c_tile)) as (a_tile, c_tile):
@@ -95,8 +95,7 @@ def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragge
         with walk(fn, table.runs, (a_tile, lambda: table.a_run), (b, lambda: table.b_run)) as (a_run, b_run):
             with fn.when(fetch_left.get() > 0):
                 with walk(fn, table.fetch_rows, (fetch_at.get(), lambda: table.fetch_stride)) as (start,):
-                    with fn.loop(0, table.fetch_bytes, CACHE_LINE, at_least_once=True) as offset:
-                        fn.prefetch(start.offset(I8, offset), 2)
+                    _fetch(start, table.fetch_bytes)
                 fetch_at.set(start.offset(I8, table.fetch_stride))
                 fetch_left.set(fetch_left.get() - table.fetch_rows)
             a_term, b_term = table.a_term, table.b_term
@@ -115,6 +114,11 @@ def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragge
         for total, place, mask in _places(sums, c_tile, table.c_row, c_masks):
             fn.store(total.get(), place, mask)
     return fn
+
+
+def _fetch(start: Val, size: Val) -> None:
+    with start.fn.loop(0, size, CACHE_LINE, at_least_once=True) as offset:
+        start.fn.prefetch(start.offset(I8, offset), 2)
 
 
 def _places(
