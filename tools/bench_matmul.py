@@ -8,10 +8,14 @@ machine. A ratio is OpenBLAS's best time over ours: above 1, staticgraph is fast
 
 import argparse
 import ctypes
+import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+# OpenBLAS's idle threads would otherwise spin through our turn. 2**21 cycles still spans the gaps in its own.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "21")
 
 import numpy as np
 
