@@ -1,0 +1,190 @@
+"""The Executor: it turns a request into a plan once, and then only runs it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import InvalidTypeError, InvalidValueError
+from staticgraph.executor.cache import MAX_PLANS, MAX_SELECTIONS, CacheInfo, LeastRecentlyUsed
+from staticgraph.executor.feeds import Feeds
+from staticgraph.executor.interpreter import Interpreter
+from staticgraph.executor.limits import positive_setting
+from staticgraph.executor.locks import Guarded
+from staticgraph.executor.plan import Plan, Runner
+from staticgraph.executor.scope import Scope
+from staticgraph.ir.context import default_main_program
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.program import Program
+from staticgraph.ir.tracked import Edits
+from staticgraph.ops.control_ops import CapacityExceeded
+from staticgraph.passes.lowering import Step, lower
+from staticgraph.passes.pruning import update_values
+from staticgraph.passes.selection import select
+
+logger = logging.getLogger("staticgraph")
+
+_FIRST_CAPACITY = 16
+MAX_THREADS = 256
+
+
+class Request:
+    """One kind of run: a program, what to fetch, which feeds are given and which updates run."""
+
+    def __init__(self, program: Program, feed: Mapping[Any, Any], fetch_list: Sequence[Any], updates: Any) -> None:
+        self.selection = select(program, fetch_list, updates)
+        self.feeds = Feeds(self.selection, feed)
+        self.capacities = {atom: _FIRST_CAPACITY for atom in self.selection.symbols if atom.kind == "capacity"}
+
+    def lower(self, shapes: Sequence[tuple[int, ...]], optimize: bool) -> Step:
+        sizes = self.feeds.bind(shapes) | self.capacities
+        return lower(self.selection, dict(zip(self.feeds.variables, shapes)), sizes, optimize)
+
+    def grow(self, exceeded: CapacityExceeded) -> None:
+        grown = [atom for atom, size in self.capacities.items() if size == exceeded.length]
+        if not grown:
+            raise InvalidValueError(f"scan: expected at most {exceeded.length} steps, got {exceeded.needed}")
+        self.capacities.update(dict.fromkeys(grown, 1 << (exceeded.needed - 1).bit_length()))
+
+
+def _key(item: Any) -> Hashable:
+    if type(item) is Variable:
+        return item.serial
+    if not isinstance(item, str):
+        hint = "; a gradient is None where there is no path" if item is None else ""
+        raise InvalidTypeError(f"run: expected a Variable or a name, got {type(item).__name__}{hint}")
+    return item
+
+
+class Executor(Guarded):
+    """Runs programs, and keeps their state in `scope`.
+
+    `backend` is "native", or "numpy" for the reference interpreter. `threads` defaults to
+    STATICGRAPH_NUM_THREADS, or the cores that this process may use. With `check_nan`, the first op to turn
+    finite inputs into NaN or inf raises.
+    """
+
+    def __init__(
+        self, backend: str = "native", scope: Scope | None = None, threads: int | None = None, check_nan: bool = False
+    ) -> None:
+        super().__init__()
+        if backend not in ("native", "numpy"):
+            raise InvalidValueError(f"Executor: expected 'native' or 'numpy' for backend, got {backend!r}")
+        if threads is None:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            threads = positive_setting("STATICGRAPH_NUM_THREADS") or min(cores, MAX_THREADS)
+        if isinstance(threads, bool) or not isinstance(threads, int | np.integer) or not 0 < threads <= MAX_THREADS:
+            raise InvalidValueError(f"Executor: expected from 1 to {MAX_THREADS} threads, got {threads!r}")
+        self.backend, self.threads, self.check_nan = backend, int(threads), check_nan
+        self.scope = Scope() if scope is None else _checked_scope(scope)
+        self.clear_cache()
+
+    def cache_info(self) -> CacheInfo:
+        """How many runs needed no new plan, how many did, and how many plans are kept."""
+        return CacheInfo(self._hits, self._misses, len(self._plans.entries))
+
+    def clear_cache(self) -> None:
+        """Forget every plan, and start the counts again."""
+        with self.lock:
+            self._requests: LeastRecentlyUsed[Request] = LeastRecentlyUsed(MAX_SELECTIONS)
+            self._plans: LeastRecentlyUsed[Plan] = LeastRecentlyUsed(MAX_PLANS)
+            self._hits = self._misses = 0
+
+    def run(
+        self,
+        program: Program | None = None,
+        feed: Mapping[Any, Any] | None = None,
+        fetch_list: Any = None,
+        scope: Scope | None = None,
+        use_program_cache: bool = True,
+        updates: Any = None,
+    ) -> list[np.ndarray]:
+        """Run a program, and return the fetches as new arrays. A run that raises changes no state.
+
+        Feeds and fetches are Variables or names. By default every state update runs; `updates` lists the only
+        ones that do, as `minimize` or `assign` returned them.
+
+        >>> (value,) = exe.run(main, feed={"x": batch}, fetch_list=[loss])
+        """
+        scope = self.scope if scope is None else _checked_scope(scope)
+        request, arrays, plan = self.prepare(program, feed, fetch_list, updates, use_program_cache)
+        while True:
+            try:
+                return plan.run(arrays, scope)
+            except CapacityExceeded as exceeded:
+                shapes = tuple([array.shape for array in arrays])
+                with self.lock:
+                    request.grow(exceeded)
+                    plan = self._plan(request, shapes, f"a loop ran {exceeded.needed} times, more than was planned for")
+                    if use_program_cache:
+                        self._plans.put((request, shapes), plan)
+
+    def prepare(
+        self, program: Program | None, feed: Any, fetch_list: Any, updates: Any, use_cache: bool = True
+    ) -> tuple[Request, list[np.ndarray], Plan]:
+        """Everything short of running: the request, its checked feeds and their plan."""
+        if type(program) is not Program:
+            program = default_main_program() if program is None else program
+            if not isinstance(program, Program):
+                raise InvalidTypeError(f"run: expected a Program, got {type(program).__name__}")
+        if type(feed) is not dict:
+            feed = {} if feed is None else feed
+            if not isinstance(feed, Mapping):
+                raise InvalidTypeError(f"run: expected a dict for feed, got {type(feed).__name__}")
+        if not isinstance(fetch_list, list | tuple):
+            fetch_list = [] if fetch_list is None else [fetch_list]
+        key = (
+            program.serial, program.version, Edits.count, tuple(map(_key, fetch_list)), tuple(map(_key, feed)),
+            None if updates is None else tuple(map(_key, update_values(updates))),
+        )  # fmt: skip
+        with self.lock:
+            known = self._requests.get(key) if use_cache else None
+            request = known or Request(program, feed, fetch_list, updates)
+            arrays = request.feeds.read(feed.values())
+            shapes = tuple([array.shape for array in arrays])
+            plan = self._plans.get((request, shapes))
+            if plan is not None:
+                self._hits += 1
+                return request, arrays, plan
+            plan = self._plan(
+                request, shapes, self._why_missed(key, known, shapes) if use_cache else "the cache is off"
+            )
+            self._misses += 1
+            if use_cache:
+                self._requests.put(key, request)
+                self._plans.put((request, shapes), plan)
+            return request, arrays, plan
+
+    def _why_missed(self, key: tuple[Any, ...], known: Request | None, shapes: Any) -> str:
+        if known is not None:
+            return f"new feed shapes { ({v.name: shape for v, shape in zip(known.feeds.variables, shapes)}) }"
+        earlier: list[Any] = [other for other in self._requests.entries if other[0] == key[0]]  # type: ignore[index]
+        if not earlier:
+            return "the program is not in the cache"
+        parts = (
+            "",
+            "the program changed",
+            "a program was edited by hand",
+            "other fetches",
+            "other feeds",
+            "other updates",
+        )
+        return ", ".join(part for part, old, new in zip(parts, earlier[-1], key) if old != new)
+
+    def _plan(self, request: Request, shapes: Sequence[tuple[int, ...]], reason: str) -> Plan:
+        logger.info("planning a run: %s", reason)
+        step = request.lower(shapes, optimize=self.backend == "native")
+        return Plan(request.selection.program, step, request.feeds.variables, self._runner(step))
+
+    def _runner(self, step: Step) -> Runner:
+        return Interpreter(step)
+
+
+def _checked_scope(scope: Any) -> Scope:
+    if type(scope) is not Scope and not isinstance(scope, Scope):
+        raise InvalidTypeError(f"expected a Scope, got {type(scope).__name__}")
+    return scope

@@ -1,0 +1,83 @@
+"""A step made ready to run, and how it meets a Scope."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from staticgraph.errors import InvalidStateError
+from staticgraph.executor.arrays import aligned_copy, aligned_empty
+from staticgraph.executor.scope import Scope
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.program import Program
+from staticgraph.ir.seeds import Seeds, chosen_seed
+from staticgraph.passes.lowering import SEED_FEED, Step
+
+
+class Runner(Protocol):
+    def run(self, feeds: Sequence[np.ndarray], state: Any) -> list[np.ndarray]:
+        """The fetches, as new arrays. The state arrays are updated in place, all or none."""
+
+
+class Plan:
+    def __init__(self, program: Program, step: Step, given: Sequence[Variable], runner: Runner) -> None:
+        self.program, self.step, self.runner = program, step, runner
+        names = [variable.name for variable in given]
+        self.is_random = any(feed.name == SEED_FEED for feed in step.feeds)
+        self.positions = [names.index(feed.name) for feed in step.feeds if feed.name != SEED_FEED]
+        self.initialises = [
+            slot.name for slot in step.writes if slot.has_generated_name and program.stream == "startup"
+        ]
+
+    def run(self, given: Sequence[np.ndarray], scope: Scope) -> list[np.ndarray]:
+        feeds = [given[position] for position in self.positions]
+        if self.is_random:
+            seed = chosen_seed(self.program)
+            salt = zlib.crc32(self.program.stream.encode()) << 31 | Seeds.rank()
+            feeds.append(np.array([seed is not None, seed or 0, salt], "int64"))
+        with scope.lock:
+            state = scope.bindings.get(self)
+            return self._bind_and_run(feeds, scope) if state is None else self.runner.run(feeds, state)
+
+    def _bind_and_run(self, feeds: list[np.ndarray], scope: Scope) -> list[np.ndarray]:
+        step = self.step
+        self._check_owners(scope)
+        started = {
+            slot.name: aligned_copy(slot.initial, slot.shape)
+            for slot in step.slots
+            if slot in step.reads and slot.initial is not None and slot.name not in scope.arrays
+        }
+        arrays = {s.name: scope.array_for(s) for s in step.slots if s in step.reads and s.name not in started} | started
+        fresh = any(slot not in step.reads and not scope.holds(slot) for slot in step.slots)
+        # A slot that has no array yet gets one only if the run succeeds, and then the others must wait with it.
+        staged = {}
+        for slot in step.writes if fresh else ():
+            is_read = slot.name in arrays
+            staged[slot.name] = aligned_copy(arrays[slot.name]) if is_read else aligned_empty(slot.shape, slot.dtype)
+        sources = scope.arrays | arrays | staged
+        state = tuple(sources[slot.name] for slot in step.slots)
+        if started:
+            scope.install(started)
+        try:
+            fetches = self.runner.run(feeds, state)
+        except Exception:
+            for name in started:
+                del scope[name]
+            raise
+        if staged:
+            scope.install(staged)
+        elif not self.initialises:
+            scope.bindings[self] = state
+        scope.owners.update(dict.fromkeys(self.initialises, self.program.family))
+        return fetches
+
+    def _check_owners(self, scope: Scope) -> None:
+        for name in self.initialises:
+            if scope.owners.get(name, self.program.family) != self.program.family:
+                raise InvalidStateError(
+                    f"this startup program would overwrite {name!r}, a generated name that an unrelated program "
+                    "initialised; build one of them under name_scope, or give it another Scope"
+                )

@@ -1,0 +1,115 @@
+"""Where parameters and other state live between runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnknownNameError, suggest
+from staticgraph.executor.arrays import aligned_copy, convert, read_array
+from staticgraph.executor.locks import Guarded
+from staticgraph.ir.dims import format_shape
+from staticgraph.ir.dtypes import as_dtype
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.value import Spec
+from staticgraph.ops.operands import to_array
+
+
+def _name_of(key: Any) -> str:
+    if not isinstance(key, str | Variable):
+        raise InvalidTypeError(f"scope: expected a name or a Variable, got {type(key).__name__}")
+    return key if isinstance(key, str) else key.name
+
+
+class Scope(Guarded, MutableMapping[str, np.ndarray]):
+    """State by name. `scope[name]` reads a copy, and `scope[name] = array` writes."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.arrays: dict[str, np.ndarray] = {}  # runs update these in place
+        self.bindings: WeakKeyDictionary[Any, tuple[np.ndarray, ...]] = WeakKeyDictionary()  # each plan's arrays
+        self.owners: dict[str, int] = {}  # the family of the startup program that initialised a generated name
+        self._undeclared: set[str] = set()  # written before any program said what dtype they have
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        with self.lock:
+            return self.arrays[self._known(key)].copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        name = _name_of(key)
+        what = f"scope[{name!r}]"
+        with self.lock:
+            old = self.arrays.get(name)
+            if old is None or name in self._undeclared:
+                self.install({name: aligned_copy(to_array(read_array(value, what)))})
+                self._undeclared.add(name)
+                return
+            array = convert(value, old.dtype, what)
+            if array.shape != old.shape:
+                raise InvalidValueError(
+                    f"{what}: expected shape {format_shape(old.shape)}, got {format_shape(array.shape)}"
+                )
+            old[...] = array
+
+    def __delitem__(self, key: Any) -> None:
+        with self.lock:
+            name = self._known(key)
+            self.bindings.clear()
+            del self.arrays[name]
+            self.owners.pop(name, None)
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str | Variable) and _name_of(key) in self.arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self.arrays))
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Scope of {len(self)} arrays>"
+
+    def _known(self, key: Any) -> str:
+        name = _name_of(key)
+        if name not in self.arrays:
+            raise UnknownNameError(
+                f"the scope has no {name!r}{suggest(name, self.arrays) or '; run the startup program'}"
+            )
+        return name
+
+    def install(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Take these C-ordered, writable arrays as they are, all at once."""
+        with self.lock:
+            self.bindings.clear()
+            self.arrays.update(arrays)
+            self._undeclared.difference_update(arrays)
+
+    def holds(self, slot: Variable) -> bool:
+        """Whether there is an array of exactly the slot's type."""
+        array = self.arrays.get(slot.name)
+        return array is not None and slot.name not in self._undeclared and (array.shape, array.dtype) == slot.spec
+
+    def array_for(self, slot: Variable) -> np.ndarray:
+        """The slot's own array, checked against its declared type."""
+        name = slot.name
+        if name not in self.arrays:
+            raise InvalidStateError(
+                f"the {slot.kind} {name!r} is not initialised; run the startup program first, or load a checkpoint"
+            )
+        array = self.arrays[name]
+        if name in self._undeclared and array.shape == slot.shape:
+            array = aligned_copy(convert(array, slot.dtype, f"scope[{name!r}]"))
+            self.install({name: array})
+        if array.shape != slot.shape or array.dtype != slot.dtype:
+            found = Spec(array.shape, as_dtype(array.dtype))
+            raise InvalidValueError(f"the {slot.kind} {name!r}: expected {slot.spec}, but the scope holds {found}")
+        return array

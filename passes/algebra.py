@@ -1,0 +1,93 @@
+"""Rewrites of one op that give the same bits for every input, NaN, inf and signed zeros included.
+
+A rule takes the op's operands and attrs, and returns the value to use in its place, or None.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from staticgraph.ops.views import RESHAPE, TRANSPOSE, spread
+
+Rule = Callable[..., Any]
+
+
+def made_by(value: Any, op_type: str) -> Any:
+    """The op of that type that made the value, or None."""
+    op = value.op
+    return op if op is not None and op.definition.name == op_type else None
+
+
+def scalar_of(value: Any) -> Any:
+    """The number in a constant with one element, or None."""
+    op = made_by(value, "constant")
+    return op.attrs["value"].item() if op is not None and op.attrs["value"].size == 1 else None
+
+
+def _is(value: Any, number: float, other: Any) -> bool:
+    """Whether `value` is that constant, down to the sign of a float zero, and leaves the shape of `other` alone."""
+    scalar = scalar_of(value)
+    if scalar != number or value.ndim > other.ndim:
+        return False
+    return value.dtype.kind != "f" or math.copysign(1, scalar) == math.copysign(1, number)
+
+
+def _unless_neutral(number: float) -> Rule:
+    return lambda x, y: x if _is(y, number, x) else y if _is(x, number, y) else None
+
+
+def _undo(op_type: str) -> Rule:
+    return lambda x: op.operands[0] if (op := made_by(x, op_type)) else None
+
+
+def _reshape(x: Any, shape: tuple[Any, ...]) -> Any:
+    if x.shape == shape:
+        return x
+    return RESHAPE(op.operands[0], shape=shape) if (op := made_by(x, "reshape")) else None
+
+
+def _transpose(x: Any, axes: tuple[int, ...]) -> Any:
+    if axes == tuple(range(len(axes))):
+        return x
+    op = made_by(x, "transpose")
+    return op and TRANSPOSE(op.operands[0], axes=tuple(op.attrs["axes"][axis] for axis in axes))
+
+
+def _where(condition: Any, x: Any, y: Any) -> Any:
+    chosen = scalar_of(condition)
+    if chosen is None or condition.ndim:
+        return None
+    kept, dropped = (x, y) if chosen else (y, x)
+    return kept if dropped.shape in ((), kept.shape) else None
+
+
+def _broadcast_to(x: Any, shape: tuple[Any, ...]) -> Any:
+    if x.shape == shape:
+        return x
+    return spread(op.operands[0], shape) if (op := made_by(x, "broadcast_to")) else None
+
+
+def _whole_region(x: Any, starts: Any, steps: Any, sizes: Any = None, shape: Any = None) -> Any:
+    is_whole = x.shape in (sizes, shape) and all(a == 0 for a in starts) and all(step == 1 for step in steps)
+    return x if is_whole else None
+
+
+RULES: dict[str, Rule] = {
+    "add": _unless_neutral(-0.0),  # adding +0.0 would turn -0.0 into 0.0
+    "subtract": lambda x, y: x if _is(y, 0.0, x) else None,
+    "multiply": _unless_neutral(1),
+    "divide": lambda x, y: x if _is(y, 1, x) else None,
+    "power": lambda x, y: x if _is(y, 1, x) else None,
+    "negative": _undo("negative"),
+    "logical_not": _undo("logical_not"),
+    "cast": lambda x, dtype: x if x.dtype is dtype else None,
+    "where": _where,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "broadcast_to": _broadcast_to,
+    "slice": _whole_region,
+    "unslice": _whole_region,
+    "concat": lambda *parts, axis: parts[0] if len(parts) == 1 else None,
+}

@@ -1,0 +1,72 @@
+"""The part of a program that one kind of run needs, before any feed's shape is known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from staticgraph.errors import InvalidValueError
+from staticgraph.ir.dims import Atom, symbols_in
+from staticgraph.ir.graph import Op, Variable
+from staticgraph.ir.program import Program
+from staticgraph.passes.pruning import live_ops, update_values
+
+
+@dataclass(eq=False)
+class Selection:
+    program: Program
+    ops: list[Op]
+    fetches: list[Variable]
+    updates: set[Variable]  # the outputs of the update ops that run
+    writes: dict[Variable, Variable]  # each updated slot's value at the end of the run
+    declared: list[Variable]  # the data and state that the run reads
+    symbols: set[Atom]  # in attrs: the dims that must be known even if no feed that has them is read
+    is_random: bool
+
+
+def select(program: Program, fetch_list: Sequence[Any], updates: Any = None) -> Selection:
+    block = program.global_block()
+    all_updates = [op.outputs[0] for op in block.ops if op.type == "update"]
+    chosen = set(all_updates if updates is None else (program.find(v, "update") for v in update_values(updates)))
+    for variable in chosen.difference(all_updates):
+        raise InvalidValueError(f"updates: expected what minimize or assign returned, got {variable.name!r}")
+    final = {value.primary: value for value in all_updates}
+    writes = {value.primary: final[value.primary] for value in all_updates if value in chosen}
+    fetches = [program.find(item, "fetch") for item in fetch_list]
+    for variable in fetches:
+        if variable.block is not block:
+            raise InvalidValueError(
+                f"the fetch {variable.name!r} is inside a cond, scan or while_loop; return it from there"
+            )
+    fetches = [final.get(variable, variable) for variable in fetches]
+    ops = live_ops(program, [*fetches, *writes.values()], chosen)
+    read, known = _reads(ops, fetches, chosen), set(program.declared())
+    for op in ops:  # the builder guarantees this, but ops can be edited by hand
+        for operand in op.inputs:
+            if operand not in known and (op.type != "update" or op.outputs[0] in chosen):
+                raise InvalidValueError(f"{op.type} reads {operand.name!r}, which no earlier op defines", op.source)
+        known.update(op.outputs)
+    for variable in fetches:
+        if variable not in known:
+            raise InvalidValueError(f"no op of the program computes the fetch {variable.name!r}")
+    nested = [*ops, *(inner for op in ops for child in op.blocks for b in child.walk() for inner in b.ops)]
+    return Selection(
+        program, ops, fetches, chosen, writes,
+        declared=[variable for variable in program.declared() if variable in read],
+        symbols={atom for op in nested if op.attrs for atom in symbols_in(tuple(op.attrs.values()))},
+        is_random=any(op.type == "random_key" for op in nested),
+    )  # fmt: skip
+
+
+def _reads(ops: list[Op], fetches: list[Variable], chosen: set[Variable]) -> set[Variable]:
+    """Every value that is looked at. An update that runs does not look at the value it replaces."""
+    read = set(fetches)
+    for op in reversed(ops):
+        if op.type != "update":
+            read.update(op.operands)
+        elif op.outputs[0] in chosen:
+            read.add(op.operands[1])
+        elif op.outputs[0] in read:
+            read.add(op.operands[0])
+    return read

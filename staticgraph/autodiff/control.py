@@ -1,0 +1,172 @@
+"""The gradient of a cond is a cond, and the gradient of a loop is a scan in the other direction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from staticgraph.autodiff.walk import carries_gradient, pull_back
+from staticgraph.ir import dims
+from staticgraph.ir.context import context
+from staticgraph.ir.graph import Block, Op, Variable
+from staticgraph.ir.value import Spec
+from staticgraph.ops.apply import localize
+from staticgraph.ops.control_ops import COND, SCAN, WHILE_LOOP, apply_scan, record_cond, scan_parts, trace_scan_body
+from staticgraph.ops.creation import zeros_like
+from staticgraph.ops.tracing import Replay
+
+# A loop's gradient reads these from the forward loop; the rest of the body is cheaper to compute again.
+_WORTH_SAVING = frozenset(
+    "matmul linear exp expm1 log log1p tanh sigmoid softplus erf sin cos softmax log_softmax conv1d conv2d".split()
+)
+
+
+class _Recompute(Replay):
+    """Replays a forward block as part of a gradient."""
+
+    def origin(self, op: Op) -> Any:
+        assert context.origin is not None
+        return op.origin._replace(role=context.origin.role, order=context.origin.order)
+
+
+def _flows(block: Block) -> list[set[int]]:
+    """For each output, the positions of the arguments that its gradient can reach."""
+    reach = {x: 1 << i for i, x in enumerate(block.inputs) if carries_gradient(x)}
+    for op in block.ops:
+        if op.definition.is_differentiable:
+            mask = 0
+            for operand in op.operands:
+                mask |= reach.get(operand, 0)
+            reach.update((y, mask) for y in op.outputs if carries_gradient(y))
+    return [{i for i in range(len(block.inputs)) if reach.get(y, 0) >> i & 1} for y in block.outputs]
+
+
+def _pull_back_block(
+    block: Block, arguments: Sequence[Any], cotangents: Sequence[Any], places: Sequence[int], replay: Replay
+) -> list[Any]:
+    """The gradients of the arguments at `places`, None where the block gives none."""
+    wanted = [i in places for i in range(len(arguments))]
+    grads = pull_back(lambda *values: replay.inline(block, values), arguments, cotangents, wanted)
+    return [grads[i] for i in places]
+
+
+def _or_zeros(grads: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
+    return [zeros_like(like) if grad is None else grad for grad, like in zip(grads, likes)]
+
+
+def _cond_gradient(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    predicate, *captured = op.operands
+    reached = {i for block in op.blocks for flow, g in zip(_flows(block), cotangents) if g is not None for i in flow}
+    places = [i for i in sorted(reached) if wanted[i + 1]]
+
+    def branch(block: Block) -> list[Any]:
+        grads = _pull_back_block(block, captured, cotangents, places, _Recompute())
+        return _or_zeros(grads, [captured[i] for i in places])
+
+    grads = record_cond(predicate, lambda: branch(op.blocks[0]), lambda: branch(op.blocks[1])) if places else []
+    found = dict(zip(places, grads))
+    return [found.get(i - 1) for i in range(len(wanted))]
+
+
+def _carrying_places(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[int]:
+    """The body's arguments that lie on a path from a wanted operand to a cotangent, over any number of steps."""
+    flows, count = _flows(op.blocks[0]), op.attrs["num_carry"]
+    active = {i for i, want in enumerate(wanted) if want}
+    while grown := {1 + i for i in range(count) if flows[i] & active} - active:
+        active |= grown
+    reached = {1 + i for i in range(count) if cotangents[i] is not None}
+    reached.update(i for flow, g in zip(flows, cotangents) if g is not None for i in flow)
+    while grown := {j for i in range(count) if 1 + i in reached for j in flows[i]} - reached:
+        reached |= grown
+    return sorted(active & reached)
+
+
+def _history(op: Op, variable: Variable) -> Variable:
+    """The scan's output that stacks a variable of its body. It is an ordinary output, added when first needed."""
+    (body,), count = op.blocks, op.attrs["num_carry"]
+    for output, stacked in zip(body.outputs[count:], op.outputs[count:]):
+        if output is variable and stacked.has_generated_name and not stacked.stop_gradient:
+            return stacked
+    body.outputs.append(variable)
+    return op.outputs[0].block.add_output(op, Spec((op.attrs["length"], *variable.shape), variable.dtype))
+
+
+def _read_saved_values(op: Op, body: Block, copies: dict[Any, Any], position: int) -> list[Variable]:
+    """Turn the carry and the costly values that the backward body uses into xs, and return what to pass for them."""
+    forward = op.blocks[0]
+    carry = scan_parts(forward.inputs, op.attrs).carry
+    varying = set(forward.inputs[: 1 + len(carry) + op.attrs["num_xs"]])
+    for inner in forward.ops:
+        if not varying.isdisjoint(inner.operands):
+            varying.update(inner.outputs)
+    costly = [y for inner in forward.ops if inner.type in _WORTH_SAVING for y in inner.outputs if y in varying]
+    candidates = {copies[old]: old for old in carry + costly if not old.stop_gradient or old.op is None}
+    used = set(body.outputs)
+    for inner in reversed(body.ops):
+        if any(y in used and y not in candidates for y in inner.outputs):
+            used.update(inner.operands)
+    saved = {}
+    for copy in candidates:
+        if copy in used:
+            saved[copy] = body.add_argument(copy.spec)
+            body.inputs.insert(position + len(saved) - 1, body.inputs.pop())
+    for inner in body.ops:
+        list.__setitem__(inner.operands, slice(None), [saved.get(operand, operand) for operand in inner.operands])
+    body.outputs = [saved.get(output, output) for output in body.outputs]
+    body.remove_unused(body.outputs)
+    return [_history(op, candidates[copy]) for copy in saved]
+
+
+def _scan_gradient(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    (forward,), count = op.blocks, op.attrs["num_carry"]
+    cotangents = [*cotangents, *[None] * (len(op.outputs) - len(cotangents))]
+    steps, carry, xs, captured = scan_parts(op.operands, op.attrs)
+    places = _carrying_places(op, cotangents, wanted)
+    if not any(wanted[i] for i in places):
+        return [None] * len(wanted)
+    carried = [i for i in places if i <= count]
+    stacked = [i for i in places if count < i <= count + len(xs)]
+    summed = [i for i in places if i > count + len(xs)]
+    seeded = [j for j in range(count, len(cotangents)) if cotangents[j] is not None]
+    replay = _Recompute()
+
+    def step(index: Any, state: list[Any], rows: list[Any]) -> list[Any]:
+        body = context.block
+        assert body is not None
+        seeds = dict(zip([i - 1 for i in carried], state)) | dict(zip(seeded, rows[len(xs) :]))
+        # Stand-ins for the forward carry, until it is known which of it has to be saved.
+        stand_ins = [Variable(body, body.program.fresh_name("arg"), c.spec, "argument") for c in carry]
+        arguments = [index, *stand_ins, *rows[: len(xs)], *captured]
+        outputs = [seeds.get(j) for j in range(len(forward.outputs))]
+        grads = dict(zip(places, _pull_back_block(forward, arguments, outputs, places, replay)))
+        totals = [total if grads[i] is None else total + grads[i] for i, total in zip(summed, state[len(carried) :])]
+        passed = _or_zeros([grads[i] for i in carried + stacked], [arguments[i] for i in carried + stacked])
+        results = [localize(v, body) for v in (*passed[: len(carried)], *totals, *passed[len(carried) :])]
+        replay.values.update(zip(scan_parts(forward.inputs, op.attrs).carry, stand_ins))
+        body.forget(stand_ins)
+        return results
+
+    state = _or_zeros([cotangents[i - 1] for i in carried], [op.operands[i] for i in carried])
+    state += [zeros_like(op.operands[i]) for i in summed]
+    rows = xs + [cotangents[j] for j in seeded]
+    body = trace_scan_body(step, state, rows)
+    rows += _read_saved_values(op, body, replay.values, 1 + len(state) + len(rows))
+    grads = apply_scan(body, state, rows, op.attrs["length"], not op.attrs["reverse"], steps)
+    found = dict(zip(carried + summed + stacked, grads))
+    return [found.get(i) if want else None for i, want in enumerate(wanted)]
+
+
+def _while_gradient(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    """The forward loop has counted its trips, so it can be differentiated as a scan of that many steps."""
+    count, trips = op.attrs["num_carry"], op.outputs[-1]
+    capacity = dims.symbol(trips.block.program.fresh_name("trips"), "capacity")
+
+    def as_scan(*operands: Any) -> list[Any]:
+        carry, captured = operands[:count], operands[count:]
+        body = trace_scan_body(lambda i, c, x: _Recompute().inline(op.blocks[1], [i, *c, *captured]), carry, [])
+        return apply_scan(body, carry, [], capacity, False, trips)
+
+    return pull_back(as_scan, op.operands, cotangents[:count], wanted)
+
+
+COND.gradient, SCAN.gradient, WHILE_LOOP.gradient = _cond_gradient, _scan_gradient, _while_gradient

@@ -1,0 +1,3 @@
+"""Eager mode."""
+
+__all__: list[str] = []

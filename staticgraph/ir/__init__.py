@@ -1,0 +1,1 @@
+"""What a program is: blocks of ops over typed, write-once variables."""

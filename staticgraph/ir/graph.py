@@ -1,0 +1,252 @@
+"""Variables, ops and blocks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from staticgraph.errors import InvalidTypeError, InvalidValueError, Source, UnknownNameError, suggest
+from staticgraph.ir.names import check_user_name
+from staticgraph.ir.tracked import TrackedDict, TrackedList
+from staticgraph.ir.value import FUNCTIONS, Spec, Value
+
+if TYPE_CHECKING:
+    from staticgraph.ir.program import Program
+
+MAX_BLOCK_DEPTH = 24
+
+# Everything is numbered as it is made, so serials are never reused and ops sort into a topological order.
+serials = itertools.count()
+
+
+class Origin(NamedTuple):
+    """Where an op came from. Gradient ops and the parts of a composite inherit it."""
+
+    source: Source
+    scope: str
+    op_type: str  # of the op that the user recorded
+    role: str = "forward"
+    order: int = 0  # how many times that op has been differentiated
+
+
+class Variable(Value):
+    """A value in a program, written once.
+
+    `kind` is "data" (fed), "parameter" or "state" (kept in a Scope), "argument" (of a sub-block) or "result".
+    """
+
+    __slots__ = (
+        "block", "shape", "dtype", "kind", "op", "stop_gradient", "serial", "alias_of", "initial", "has_generated_name",
+        "_name", "__weakref__",
+    )  # fmt: skip
+
+    def __init__(self, block: Block, name: str, spec: Spec, kind: str = "result", op: Op | None = None) -> None:
+        self.block, self.kind, self.op, self._name = block, kind, op, name
+        self.shape, self.dtype = spec
+        self.stop_gradient = kind in ("data", "state")
+        self.serial = next(serials)
+        self.alias_of: Variable | None = None  # what an argument captures, or the slot that an update writes
+        self.initial: np.ndarray | None = None  # what state starts from when its Scope lacks it
+        self.has_generated_name = True
+        block.vars[name] = block.program.variables[name] = self
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        if self.kind != "result":
+            raise InvalidValueError(f"{self._name!r} is fed or stored by name, so it is named when it is declared")
+        if name != self._name:
+            self.rename(self.block.program.check_free(check_user_name(name)))
+
+    def rename(self, name: str) -> None:
+        program = self.block.program
+        del self.block.vars[self._name], program.variables[self._name]
+        self._name, self.has_generated_name = name, False
+        self.add_name(name)
+
+    def add_name(self, name: str) -> None:
+        """Answer to `name` too, as the counterpart of a variable that a pass merged into this one."""
+        program = self.block.program
+        self.block.vars[name] = program.variables[name] = self
+        program.version += 1
+
+    @property
+    def persistable(self) -> bool:
+        return self.kind in ("parameter", "state")
+
+    @property
+    def trainable(self) -> bool:
+        return self.kind == "parameter" and not self.stop_gradient
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self.stop_gradient = not trainable
+
+    @property
+    def primary(self) -> Variable:
+        variable = self
+        while variable.alias_of is not None:
+            variable = variable.alias_of
+        return variable
+
+    def __bool__(self) -> NoReturn:
+        raise InvalidTypeError(
+            f"{self._name!r} has no value until the program runs; branch on it with sg.cond or sg.where"
+        )
+
+    def _refuse_value(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidTypeError(f"{self._name!r} has no value until the program runs; fetch it with Executor.run")
+
+    __array__ = __float__ = __int__ = __index__ = _refuse_value
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise InvalidTypeError("a Variable is written once; sg.index_put and sg.where return a changed copy")
+
+    def __repr__(self) -> str:
+        return f"Variable({self._name!r}, {self.spec})"
+
+
+class Op:
+    """One operation. `operands` has None for an absent optional input; `inputs` holds the others."""
+
+    __slots__ = ("definition", "operands", "outputs", "attrs", "blocks", "origin", "serial")
+
+    def __init__(
+        self,
+        definition: Any,
+        operands: Iterable[Any],
+        attrs: Mapping[str, Any],
+        blocks: Sequence[Block],
+        origin: Origin,
+    ) -> None:
+        self.definition, self.blocks, self.origin = definition, tuple(blocks), origin
+        self.operands: list[Any] = TrackedList(operands)
+        self.attrs: dict[str, Any] = TrackedDict(attrs)
+        self.outputs: list[Variable] = []
+        self.serial = next(serials)
+
+    @property
+    def type(self) -> str:
+        return self.definition.name
+
+    @property
+    def inputs(self) -> list[Variable]:
+        for operand in self.operands:
+            if operand is None:
+                return [present for present in self.operands if present is not None]
+        return self.operands
+
+    @property
+    def role(self) -> str:
+        return self.origin.role
+
+    @property
+    def source(self) -> Source:
+        return self.origin.source
+
+    def __repr__(self) -> str:
+        from staticgraph.ir.printing import format_op
+
+        return format_op(self)
+
+
+class Block:
+    """A list of ops. A sub-block is closed: it reads only its `inputs`, and its op gets its `outputs`."""
+
+    def __init__(self, program: Program, parent: Block | None = None, is_loop: bool = False) -> None:
+        self.program, self.parent, self.is_loop = program, parent, is_loop
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        if self.depth > MAX_BLOCK_DEPTH:
+            raise InvalidValueError(f"control flow may nest {MAX_BLOCK_DEPTH} deep, and this is deeper")
+        self.ops: list[Op] = TrackedList()
+        self.vars: dict[str, Variable] = {}
+        self.inputs: list[Variable] = []  # in a loop, the first is the iteration's index
+        self.outputs: list[Variable] = []
+        self.captures: dict[Variable, Variable] = {}  # from the parent's variable to this block's argument
+        self.shared: dict[Any, Variable] = {}  # scalar constants, recorded once for all their uses
+
+    @property
+    def idx(self) -> int:
+        return self.program.block_indices().get(self, -1)
+
+    @property
+    def parent_idx(self) -> int:
+        return -1 if self.parent is None else self.parent.idx
+
+    def has_var(self, name: str) -> bool:
+        return name in self.vars
+
+    def var(self, name: str) -> Variable:
+        if name not in self.vars:
+            raise UnknownNameError(f"the block has no variable {name!r}{suggest(name, self.vars)}")
+        return self.vars[name]
+
+    def append_op(self, type: str, inputs: Sequence[Any], attrs: Mapping[str, Any] | None = None) -> Op:
+        """Record an op by its type, as in `block.append_op("softmax", [x], {"axis": 0})`."""
+        return FUNCTIONS["append_op"](self, type, inputs, attrs or {})
+
+    def add_op(self, op: Op, specs: Iterable[Spec]) -> list[Variable]:
+        """Append a checked op, and give it outputs of these types."""
+        list.append(self.ops, op)
+        return [self.add_output(op, spec) for spec in specs]
+
+    def add_output(self, op: Op, spec: Spec) -> Variable:
+        program, scope = self.program, op.origin.scope
+        output = Variable(self, program.fresh_name(f"{scope}/{op.type}" if scope else op.type), spec, "result", op)
+        op.outputs.append(output)
+        program.version += 1
+        return output
+
+    def add_argument(self, spec: Spec) -> Variable:
+        argument = Variable(self, self.program.fresh_name("arg"), spec, "argument")
+        self.inputs.append(argument)
+        return argument
+
+    def is_within(self, outer: Block) -> bool:
+        block: Block | None = self
+        while block is not None and block is not outer:
+            block = block.parent
+        return block is outer
+
+    def walk(self) -> Iterator[Block]:
+        """This block and all the blocks inside it."""
+        yield self
+        for op in self.ops:
+            for block in op.blocks:
+                yield from block.walk()
+
+    def forget(self, variables: Iterable[Variable]) -> None:
+        """Drop the names of variables that are gone."""
+        for variable in variables:
+            self.vars.pop(variable.name, None)
+            self.program.variables.pop(variable.name, None)
+        self.program.version += 1
+
+    def remove_unused(self, roots: Iterable[Variable], start: int = 0) -> None:
+        """Drop the ops from position `start` on that no root depends on."""
+        needed, kept = set(roots), []
+        for op in reversed(self.ops[start:]):
+            if not needed.isdisjoint(op.outputs):
+                needed.update(op.operands)
+                kept.append(op)
+                continue
+            self.forget(op.outputs)
+            for block in op.blocks:
+                block.discard()
+        list.__setitem__(self.ops, slice(start, None), kept[::-1])
+
+    def discard(self) -> None:
+        """Drop the names of a sub-block that no op keeps."""
+        for block in self.walk():
+            block.forget(list(block.vars.values()))
+
+    def __str__(self) -> str:
+        from staticgraph.ir.printing import format_block
+
+        return "\n".join(format_block(self))

@@ -1,0 +1,52 @@
+"""A program as a readable listing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.graph import Block, Op, Variable
+
+
+def format_attr(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return np.array2string(value, separator=",", threshold=6, edgeitems=2).replace("\n", "").replace(" ", "")
+    if isinstance(value, tuple):
+        return f"[{','.join(map(format_attr, value))}]"
+    return repr(value) if isinstance(value, str) else str(value)
+
+
+def _name(variable: Variable | None) -> str:
+    if variable is None:
+        return "None"
+    return variable.name if variable.name.isprintable() and " " not in variable.name else repr(variable.name)
+
+
+def _typed(variables: list[Variable]) -> str:
+    return ", ".join(f"{_name(variable)}: {variable.spec}" for variable in variables)
+
+
+def format_op(op: Op) -> str:
+    arguments = [*map(_name, op.operands), *(f"{key}={format_attr(value)}" for key, value in op.attrs.items())]
+    return f"{_typed(op.outputs)} = {op.type}({', '.join(arguments)})"
+
+
+def format_block(block: Block, indent: str = "") -> Iterator[str]:
+    yield f"{indent}block {block.idx}({_typed(block.inputs)}):" if block.inputs else f"{indent}block {block.idx}:"
+    indent += "  "
+    if block.parent is None:
+        for variable in block.program.declared():
+            yield f"{indent}{variable.kind} {_typed([variable])}"
+    role = "forward" if block.parent is None or not block.ops else block.ops[0].role
+    for op in block.ops:
+        if op.role != role:
+            role = op.role
+            yield f"{indent}# {role}"
+        yield f"{indent}{format_op(op)}  # {os.path.basename(op.source)}"
+        for inner in op.blocks:
+            yield from format_block(inner, indent + "  ")
+    if block.outputs:
+        yield f"{indent}return {', '.join(map(_name, block.outputs))}"

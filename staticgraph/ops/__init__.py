@@ -1,0 +1,75 @@
+"""The ops, one file per family. `__all__` lists the public ones, which `staticgraph` exports."""
+
+from staticgraph.ops import gathering as _gathering
+from staticgraph.ops import numpy_protocol as _numpy_protocol
+from staticgraph.ops.control import cond, scan, while_loop
+from staticgraph.ops.creation import full, full_like, ones, ones_like, zeros, zeros_like
+from staticgraph.ops.elementwise import (
+    abs,
+    add,
+    add_n,
+    ceil,
+    clip,
+    divide,
+    equal,
+    floor,
+    floor_divide,
+    greater,
+    greater_equal,
+    isfinite,
+    isinf,
+    isnan,
+    less,
+    less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    not_equal,
+    power,
+    reciprocal,
+    remainder,
+    round,
+    sign,
+    square,
+    stop_gradient,
+    subtract,
+    where,
+)
+from staticgraph.ops.maths import (
+    arccos,
+    arcsin,
+    arctan,
+    arctan2,
+    cos,
+    cosh,
+    erf,
+    exp,
+    expm1,
+    i0,
+    i0e,
+    i1,
+    i1e,
+    log,
+    log1p,
+    log2,
+    rsqrt,
+    sigmoid,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+)
+from staticgraph.ops.operands import cast, constant
+from staticgraph.ops.products import linear, matmul
+from staticgraph.ops.random import normal, randint, uniform
+from staticgraph.ops.reductions import max, mean, min, sum
+from staticgraph.ops.state import assign
+from staticgraph.ops.views import broadcast_to, concat, reshape, swapaxes, transpose
+
+__all__ = [name for name, item in globals().items() if callable(item) and not name.startswith("_")]

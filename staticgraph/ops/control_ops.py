@@ -1,0 +1,155 @@
+"""The three ops with sub-blocks, on flat lists of Variables. Their gradients are in autodiff/control.py.
+
+A block's trailing arguments are the outer values that it captures, which are the op's trailing operands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from staticgraph.errors import InvalidTypeError
+from staticgraph.ir.dims import Size, check_shape, may_equal, shapes_may_equal
+from staticgraph.ir.dtypes import bool_, int64
+from staticgraph.ir.graph import Block, Op
+from staticgraph.ir.value import Spec
+from staticgraph.ops.apply import apply
+from staticgraph.ops.inference import expect
+from staticgraph.ops.registry import define
+from staticgraph.ops.tracing import close, trace
+
+INDEX, TRUTH = Spec((), int64), Spec((), bool_)
+Inline = Callable[[Block, Sequence[Any]], list[Any]]
+
+
+def _expect_alike(what: str, expected: Sequence[Any], got: Sequence[Any]) -> None:
+    expect(len(expected) == len(got), f"{len(expected)} values for {what}", len(got))
+    for a, b in zip(expected, got):
+        a, b = Spec(a.shape, a.dtype), Spec(b.shape, b.dtype)
+        if a.dtype is not b.dtype:
+            raise InvalidTypeError(f"expected {what} to be {a}, got {b}")
+        expect(shapes_may_equal(a.shape, b.shape), f"{what} to be {a}", b)
+
+
+def _infer_cond(predicate: Spec, *captured: Spec, blocks: Sequence[Block]) -> list[Spec]:
+    _expect_alike("the predicate", [TRUTH], [predicate])
+    taken, other = blocks
+    for block in blocks:
+        _expect_alike("a branch's argument", block.inputs, captured)
+    _expect_alike("the false branch's result, like the true branch's,", taken.outputs, other.outputs)
+    return [output.spec for output in taken.outputs]
+
+
+def record_cond(
+    predicate: Any, if_true: Callable[[], Sequence[Any]], if_false: Callable[[], Sequence[Any]]
+) -> list[Any]:
+    blocks = [trace(if_true, []), trace(if_false, [])]
+    return apply(COND, [predicate, *close(*blocks)], {}, blocks)
+
+
+def _rebuild_cond(op: Op, operands: list[Any], attrs: Mapping[str, Any], inline: Inline) -> list[Any]:
+    predicate, *captured = operands
+    return record_cond(predicate, lambda: inline(op.blocks[0], captured), lambda: inline(op.blocks[1], captured))
+
+
+# Operands: the predicate, then captures. Blocks: the true branch and the false one.
+COND = define("cond", "control", infer=_infer_cond, rebuild=_rebuild_cond, has_many_outputs=True, may_fail=True)
+
+
+class ScanParts(NamedTuple):
+    """A scan's operands, or its body's arguments, in which case `first` is the index and not the step count."""
+
+    first: Any
+    carry: list[Any]
+    xs: list[Any]
+    captured: list[Any]
+
+
+def scan_parts(items: Sequence[Any], attrs: Mapping[str, Any]) -> ScanParts:
+    a, b = 1 + attrs["num_carry"], 1 + attrs["num_carry"] + attrs["num_xs"]
+    return ScanParts(items[0], list(items[1:a]), list(items[a:b]), list(items[b:]))
+
+
+def _row(x: Any) -> Spec:
+    return Spec(x.shape[1:], x.dtype)
+
+
+def _infer_scan(
+    *operands: Any, length: Size, reverse: bool, num_carry: int, num_xs: int, blocks: Sequence[Block]
+) -> list[Spec]:
+    counts = (num_carry, num_xs)
+    expect(all(type(n) is int and n >= 0 for n in counts) and sum(counts) < len(operands), "operand counts", counts)
+    steps, carry, xs, captured = scan_parts(operands, {"num_carry": num_carry, "num_xs": num_xs})
+    (body,) = blocks
+    check_shape((length,))
+    if steps is not None:
+        _expect_alike("the step count", [INDEX], [steps])
+    for x in xs:
+        expect(x.ndim > 0 and may_equal(x.shape[0], length), f"xs with {length} rows", x)
+    _expect_alike("the body's argument", body.inputs, [INDEX, *carry, *map(_row, xs), *captured])
+    _expect_alike("the new carry, like the initial one,", carry, body.outputs[:num_carry])
+    return [*carry, *(Spec((length, *y.shape), y.dtype) for y in body.outputs[num_carry:])]
+
+
+def trace_scan_body(step: Callable[..., Sequence[Any]], carry: Sequence[Any], xs: Sequence[Any]) -> Block:
+    """`step(index, carry, x)` returns the new carry and then the ys, in one list."""
+    specs = [INDEX, *(c.spec for c in carry), *map(_row, xs)]
+    return trace(lambda i, *rest: step(i, list(rest[: len(carry)]), list(rest[len(carry) :])), specs, is_loop=True)
+
+
+def apply_scan(
+    body: Block, carry: Sequence[Any], xs: Sequence[Any], length: Size, reverse: bool, steps: Any
+) -> list[Any]:
+    attrs = {"length": length, "reverse": reverse, "num_carry": len(carry), "num_xs": len(xs)}
+    return apply(SCAN, [steps, *carry, *xs, *close(body)], attrs, [body])
+
+
+def _rebuild_scan(op: Op, operands: list[Any], attrs: Mapping[str, Any], inline: Inline) -> list[Any]:
+    steps, carry, xs, captured = scan_parts(operands, attrs)
+    body = trace_scan_body(lambda i, c, x: inline(op.blocks[0], [i, *c, *x, *captured]), carry, xs)
+    return apply_scan(body, carry, xs, attrs["length"], attrs["reverse"], steps)
+
+
+# Operands: a step count or None, the carry, xs, captures. Outputs: the final carry, then ys.
+# With a step count only that many rows are visited and the other rows of ys are zero. `length` is then a
+# capacity, which the executor raises whenever the count exceeds it.
+SCAN = define("scan", "control", infer=_infer_scan, rebuild=_rebuild_scan, has_many_outputs=True, may_fail=True)
+
+
+class CapacityExceeded(Exception):
+    """A scan's step count is above its length. The executor plans again with more room."""
+
+    def __init__(self, needed: int, length: int) -> None:
+        self.needed, self.length = needed, length
+
+
+def _infer_while(*operands: Spec, num_carry: int, blocks: Sequence[Block]) -> list[Spec]:
+    expect(type(num_carry) is int and 0 <= num_carry <= len(operands), "an operand count", num_carry)
+    test, body = blocks
+    for block in blocks:
+        _expect_alike("the loop's argument", block.inputs, [INDEX, *operands])
+    _expect_alike("the condition", [TRUTH], test.outputs)
+    _expect_alike("the body's result, like the loop variable,", operands[:num_carry], body.outputs)
+    return [*operands[:num_carry], INDEX]
+
+
+def trace_while_block(function: Callable[..., Sequence[Any]], carry: Sequence[Any]) -> Block:
+    """`function(index, carry)` returns the condition in a list, or the new carry."""
+    return trace(lambda i, *c: function(i, list(c)), [INDEX, *(c.spec for c in carry)], is_loop=True)
+
+
+def apply_while(test: Block, body: Block, carry: Sequence[Any]) -> list[Any]:
+    return apply(WHILE_LOOP, [*carry, *close(test, body)], {"num_carry": len(carry)}, [test, body])
+
+
+def _rebuild_while(op: Op, operands: list[Any], attrs: Mapping[str, Any], inline: Inline) -> list[Any]:
+    carry, captured = operands[: attrs["num_carry"]], operands[attrs["num_carry"] :]
+    test = trace_while_block(lambda i, c: inline(op.blocks[0], [i, *c, *captured]), carry)
+    body = trace_while_block(lambda i, c: inline(op.blocks[1], [i, *c, *captured]), carry)
+    return apply_while(test, body, carry)
+
+
+# Operands: the carry, then captures. Blocks: the condition and the body. Outputs: the final carry, the trip count.
+WHILE_LOOP = define(
+    "while_loop", "control", infer=_infer_while, rebuild=_rebuild_while, has_many_outputs=True, may_fail=True
+)

@@ -1,0 +1,386 @@
+"""Arithmetic, comparisons and selection. Operands broadcast, and are promoted to one dtype."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.dims import broadcast_shapes
+from staticgraph.ir.dtypes import bool_, int64
+from staticgraph.ir.value import Spec, Value
+from staticgraph.ops.apply import public
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_float, as_value, check_dtypes, promote, result_dtype
+from staticgraph.ops.registry import GradientRule, OpDef, composite, define, per_input
+from staticgraph.ops.views import sum_to
+
+
+def unbroadcasting(*rules: Callable[..., Any] | None) -> GradientRule:
+    """Like `per_input`, and each gradient is summed back to its operand's shape."""
+    rule = per_input(*rules)
+
+    def gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+        grads = rule(op, cotangents, wanted)
+        return [None if g is None else sum_to(g, x.shape) for g, x in zip(grads, op.operands)]
+
+    return gradient
+
+
+def pointwise(
+    name: str,
+    arity: int,
+    kinds: str,
+    compute: Callable[..., Any],
+    *rules: Callable[..., Any] | None,
+    predicate: bool = False,
+) -> OpDef:
+    """Define a pointwise primitive over the dtype kinds in `kinds`. Without rules, no gradient flows through it."""
+
+    def infer(*specs: Spec) -> Spec:
+        expect(len(specs) == arity, f"{arity} operands", len(specs))
+        dtype = check_dtypes(kinds, *specs)
+        return Spec(broadcast_shapes(*(spec.shape for spec in specs)), bool_ if predicate else dtype)
+
+    return define(name, "pointwise", infer=infer, compute=compute, gradient=unbroadcasting(*rules) if rules else None)
+
+
+def _compute_power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    if x.dtype.kind == "f":
+        x, y = np.broadcast_arrays(x, y)
+        return np.power(
+            x, y.ravel().copy().reshape(y.shape)
+        )  # NumPy takes a scalar 0.5 for sqrt, which differs at -inf
+    truncated = np.where(np.abs(x) == 1, np.power(x, y & 1), 0)
+    return np.where(y < 0, truncated, np.power(x, np.maximum(y, 0)))
+
+
+def _power_base_gradient(g: Any, out: Any, x: Any, y: Any) -> Any:
+    exponent = known_scalar(y)
+    if exponent is not None:
+        return None if exponent == 0 else g if exponent == 1 else g * (exponent * x ** (exponent - 1))
+    flat = (y == 0) & (x == 0)  # x**0 is 1 there, where y * x**-1 would be NaN
+    return g * (y * where(flat, 1, x) ** (y - 1))
+
+
+def _power_exponent_gradient(g: Any, out: Any, x: Any, y: Any) -> Any:
+    from staticgraph.ops.maths import log
+
+    return g * (out * log(where((x == 0) & (y >= 0), 1, x)))
+
+
+def known_scalar(value: Any) -> float | None:
+    """The number that a value always is, if it is a recorded 0-d constant that nothing differentiates."""
+    op = value.op
+    if op is None or op.definition.name != "constant" or value.shape or not value.stop_gradient:
+        return None
+    return op.attrs["value"].item()
+
+
+def _share(g: Any, wins: Any, ties: Any) -> Any:
+    return where(ties, g * 0.5, where(wins, g, 0))
+
+
+ADD = pointwise("add", 2, "if", np.add, lambda g, out, x, y: g, lambda g, out, x, y: g)
+SUBTRACT = pointwise("subtract", 2, "if", np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g)
+MULTIPLY = pointwise("multiply", 2, "if", np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x)
+DIVIDE = pointwise("divide", 2, "f", np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g / y * out))
+FLOOR_DIVIDE = pointwise("floor_divide", 2, "if", np.floor_divide)
+REMAINDER = pointwise("remainder", 2, "if", np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * (x // y))
+POWER = pointwise("power", 2, "if", _compute_power, _power_base_gradient, _power_exponent_gradient)
+NEGATIVE = pointwise("negative", 1, "if", np.negative, lambda g, out, x: -g)
+ABS = pointwise("abs", 1, "if", np.abs, lambda g, out, x: g * sign(x))
+SIGN = pointwise("sign", 1, "if", np.sign)
+FLOOR = pointwise("floor", 1, "f", np.floor)
+CEIL = pointwise("ceil", 1, "f", np.ceil)
+ROUND = pointwise("round", 1, "f", np.rint)
+MAXIMUM = pointwise(
+    "maximum", 2, "bif", np.maximum,
+    lambda g, out, x, y: _share(g, ~(x < y), x == y), lambda g, out, x, y: _share(g, ~(y < x), x == y),
+)  # fmt: skip
+MINIMUM = pointwise(
+    "minimum", 2, "bif", np.minimum,
+    lambda g, out, x, y: _share(g, ~(y < x), x == y), lambda g, out, x, y: _share(g, ~(x < y), x == y),
+)  # fmt: skip
+EQUAL = pointwise("equal", 2, "bif", np.equal, predicate=True)
+NOT_EQUAL = pointwise("not_equal", 2, "bif", np.not_equal, predicate=True)
+LESS = pointwise("less", 2, "bif", np.less, predicate=True)
+LESS_EQUAL = pointwise("less_equal", 2, "bif", np.less_equal, predicate=True)
+LOGICAL_AND = pointwise("logical_and", 2, "b", np.logical_and)
+LOGICAL_OR = pointwise("logical_or", 2, "b", np.logical_or)
+LOGICAL_XOR = pointwise("logical_xor", 2, "b", np.logical_xor)
+LOGICAL_NOT = pointwise("logical_not", 1, "b", np.logical_not)
+BITWISE_AND = pointwise("bitwise_and", 2, "i", np.bitwise_and)
+ASSIGN = pointwise("assign", 1, "bif", lambda x: x, lambda g, out, x: ASSIGN(g))
+STOP_GRADIENT = pointwise("stop_gradient", 1, "bif", lambda x: x)
+
+
+def _infer_where(condition: Spec, x: Spec, y: Spec) -> Spec:
+    check_dtypes("b", condition)
+    return Spec(broadcast_shapes(condition.shape, x.shape, y.shape), check_dtypes("bif", x, y))
+
+
+WHERE = define(
+    "where", "pointwise", infer=_infer_where, compute=np.where,
+    gradient=unbroadcasting(None, lambda g, out, c, x, y: where(c, g, 0), lambda g, out, c, x, y: where(c, 0, g)),
+)  # fmt: skip
+
+
+def _numbers(*items: Any) -> list[Any]:
+    """The items in one dtype, with bools as integers."""
+    return [as_value(v, int64) if v.dtype is bool_ else v for v in promote(*items)]
+
+
+@public
+def add(x: Any, y: Any) -> Any:
+    """`x + y`."""
+    x, y = promote(x, y)
+    return (LOGICAL_OR if x.dtype is bool_ else ADD)(x, y)
+
+
+@public
+def subtract(x: Any, y: Any) -> Any:
+    """`x - y`."""
+    return SUBTRACT(*promote(x, y))
+
+
+@public
+def multiply(x: Any, y: Any) -> Any:
+    """`x * y`."""
+    x, y = promote(x, y)
+    return (LOGICAL_AND if x.dtype is bool_ else MULTIPLY)(x, y)
+
+
+@public
+def divide(x: Any, y: Any) -> Any:
+    """`x / y`, always a float."""
+    return DIVIDE(*promote(x, y, floating=True))
+
+
+@public
+def floor_divide(x: Any, y: Any) -> Any:
+    """`x // y`. An integer divided by zero gives 0."""
+    return FLOOR_DIVIDE(*_numbers(x, y))
+
+
+@public
+def remainder(x: Any, y: Any) -> Any:
+    """`x % y`, with the sign of `y`."""
+    return REMAINDER(*_numbers(x, y))
+
+
+@public
+def power(x: Any, y: Any) -> Any:
+    """`x ** y`. An integer to a negative power that is known only at run time is truncated."""
+    base, exponent = _numbers(x, y)
+    expect(base.dtype.kind == "f" or not (isinstance(y, int) and y < 0), "a float base for a negative power", base)
+    return POWER(base, exponent)
+
+
+@public
+def negative(x: Any) -> Any:
+    """`-x`."""
+    return NEGATIVE(as_value(x))
+
+
+@public
+def abs(x: Any) -> Any:
+    """The absolute value, whose gradient at 0 is 0."""
+    x = as_value(x)
+    return (ASSIGN if x.dtype is bool_ else ABS)(x)
+
+
+@public
+def sign(x: Any) -> Any:
+    """-1, 0 or 1, and NaN for NaN."""
+    return SIGN(as_value(x))
+
+
+def _rounded(rounding: OpDef, x: Any) -> Any:
+    x = as_value(x)
+    return (rounding if x.dtype.kind == "f" else ASSIGN)(x)
+
+
+@public
+def floor(x: Any) -> Any:
+    """The greatest whole number that is at most `x`."""
+    return _rounded(FLOOR, x)
+
+
+@public
+def ceil(x: Any) -> Any:
+    """The least whole number that is at least `x`."""
+    return _rounded(CEIL, x)
+
+
+@public
+def round(x: Any, decimals: int = 0) -> Any:
+    """The nearest number with that many decimals; halves go to the even neighbour."""
+    x = as_value(x)
+    if decimals == 0 or (decimals > 0 and x.dtype.kind != "f"):
+        return _rounded(ROUND, x)
+    scale, real = 10.0 ** builtins.abs(decimals), x if x.dtype.kind == "f" else x.astype("float64")
+    return as_value(ROUND(real * scale) / scale if decimals > 0 else ROUND(real / scale) * scale, x.dtype)
+
+
+@public
+def maximum(x: Any, y: Any) -> Any:
+    """The greater of the two, or NaN if either is. A tie shares the gradient evenly."""
+    return MAXIMUM(*promote(x, y))
+
+
+@public
+def minimum(x: Any, y: Any) -> Any:
+    """The lesser of the two, or NaN if either is. A tie shares the gradient evenly."""
+    return MINIMUM(*promote(x, y))
+
+
+@public
+def equal(x: Any, y: Any) -> Any:
+    """`x == y`."""
+    return EQUAL(*promote(x, y))
+
+
+@public
+def not_equal(x: Any, y: Any) -> Any:
+    """`x != y`."""
+    return NOT_EQUAL(*promote(x, y))
+
+
+@public
+def less(x: Any, y: Any) -> Any:
+    """`x < y`."""
+    return LESS(*promote(x, y))
+
+
+@public
+def less_equal(x: Any, y: Any) -> Any:
+    """`x <= y`."""
+    return LESS_EQUAL(*promote(x, y))
+
+
+_GREATER = composite("greater")(lambda x, y: LESS(y, x))
+_GREATER_EQUAL = composite("greater_equal")(lambda x, y: LESS_EQUAL(y, x))
+
+
+@public
+def greater(x: Any, y: Any) -> Any:
+    """`x > y`."""
+    return _GREATER(*promote(x, y))
+
+
+@public
+def greater_equal(x: Any, y: Any) -> Any:
+    """`x >= y`."""
+    return _GREATER_EQUAL(*promote(x, y))
+
+
+def as_bool(item: Any) -> Any:
+    return as_value(item, bool_)
+
+
+@public
+def logical_and(x: Any, y: Any) -> Any:
+    """Whether both are nonzero."""
+    return LOGICAL_AND(as_bool(x), as_bool(y))
+
+
+@public
+def logical_or(x: Any, y: Any) -> Any:
+    """Whether either is nonzero."""
+    return LOGICAL_OR(as_bool(x), as_bool(y))
+
+
+@public
+def logical_xor(x: Any, y: Any) -> Any:
+    """Whether exactly one is nonzero."""
+    return LOGICAL_XOR(as_bool(x), as_bool(y))
+
+
+@public
+def logical_not(x: Any) -> Any:
+    """Whether `x` is zero."""
+    return LOGICAL_NOT(as_bool(x))
+
+
+@public
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """`x` where the condition holds and `y` elsewhere. Both are computed; `cond` computes only one."""
+    return WHERE(as_bool(condition), *promote(x, y))
+
+
+@public
+def stop_gradient(x: Any) -> Any:
+    """`x`, with no gradient flowing back through it."""
+    return STOP_GRADIENT(as_value(x))
+
+
+def _add_n_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    return [sum_to(cotangents[0], x.shape) if want else None for x, want in zip(op.operands, wanted)]
+
+
+@composite("add_n", gradient=_add_n_gradient)
+def _ADD_N(*terms: Any) -> Any:
+    return functools.reduce(add, terms)
+
+
+@public
+def add_n(inputs: Any) -> Any:
+    """The sum of a list of values."""
+    terms = [inputs] if isinstance(inputs, Value) else list(inputs)
+    expect(terms, "at least one value", "none")
+    return _ADD_N(*promote(*terms))
+
+
+_SQUARE = composite("square", gradient=per_input(lambda g, out, x: g * (x + x)))(lambda x: x * x)
+_RECIPROCAL = composite("reciprocal", gradient=per_input(lambda g, out, x: -g * (out * out)))(lambda x: 1 / x)
+_ISNAN = composite("isnan")(lambda x: x != x)
+_ISINF = composite("isinf")(lambda x: abs(as_float(x)) == np.inf)
+_ISFINITE = composite("isfinite")(lambda x: abs(as_float(x)) < np.inf)
+
+
+@public
+def square(x: Any) -> Any:
+    """`x * x`."""
+    return _SQUARE(*_numbers(x))
+
+
+@public
+def reciprocal(x: Any) -> Any:
+    """`1 / x`, always a float."""
+    return _RECIPROCAL(as_float(x))
+
+
+@public
+def isnan(x: Any) -> Any:
+    """Whether each element is NaN."""
+    return _ISNAN(as_value(x))
+
+
+@public
+def isinf(x: Any) -> Any:
+    """Whether each element is inf or -inf."""
+    return _ISINF(as_value(x))
+
+
+@public
+def isfinite(x: Any) -> Any:
+    """Whether each element is neither NaN nor infinite."""
+    return _ISFINITE(as_value(x))
+
+
+@composite("clip")
+def _CLIP(x: Any, low: Any, high: Any) -> Any:
+    if low is not None:
+        x = where((x < low) | isnan(low), low, x)
+    return x if high is None else where((x > high) | isnan(high), high, x)
+
+
+@public
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    """`x` limited to [min, max]. On a bound the gradient goes to `x`."""
+    dtype = result_dtype(x, min, max)
+    return _CLIP(*(None if item is None else as_value(item, dtype) for item in (x, min, max)))

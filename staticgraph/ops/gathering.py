@@ -1,0 +1,134 @@
+"""The primitives that read and write at indices computed at run time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import InvalidValueError, OutOfRangeError
+from staticgraph.ir.dims import Shape, Size, broadcast_shapes, check_shape, format_shape, shapes_may_equal
+from staticgraph.ir.dtypes import int64
+from staticgraph.ir.value import Spec
+from staticgraph.ops.creation import IOTA, full, zeros_like
+from staticgraph.ops.elementwise import unbroadcasting, where
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import check_dtypes
+from staticgraph.ops.registry import define, per_input
+from staticgraph.ops.views import with_shape
+
+
+def index_error(index: int, size: int) -> OutOfRangeError:
+    return OutOfRangeError(f"index {index} is out of range for an axis of size {size}")
+
+
+def _infer_check_index(index: Spec, size: Size, wrap: bool) -> Spec:
+    check_shape((size,))
+    check_dtypes("i", index)
+    return Spec(index.shape, int64)
+
+
+def _compute_check_index(index: np.ndarray, size: int, wrap: bool = True) -> np.ndarray:
+    index = index.astype(int64)
+    outside = (index < (-size if wrap else 0)) | (index >= size)
+    if outside.any():
+        raise index_error(int(index[outside].flat[0]), size)
+    return np.where(index < 0, index + size, index)
+
+
+# The index in [0, size), or an IndexError. With `wrap`, a negative one counts from the end.
+CHECK_INDEX = define("check_index", "pointwise", infer=_infer_check_index, compute=_compute_check_index, may_fail=True)
+
+
+class RequirementError(InvalidValueError):
+    """A `require` op met a false condition."""
+
+
+def _infer_require(x: Spec, holds: Spec, message: str) -> Spec:
+    check_dtypes("b", holds)
+    expect(isinstance(message, str), "a message", message)
+    return Spec(broadcast_shapes(x.shape, holds.shape), x.dtype)
+
+
+def _compute_require(x: np.ndarray, holds: np.ndarray, message: str) -> np.ndarray:
+    x, holds = np.broadcast_arrays(x, holds)
+    if not holds.all():
+        raise RequirementError(message)
+    return x
+
+
+# x, once `holds` is true everywhere; otherwise the run fails with the message.
+REQUIRE = define(
+    "require", "pointwise", infer=_infer_require, compute=_compute_require, may_fail=True,
+    gradient=unbroadcasting(lambda g, out, x, holds, message: g),
+)  # fmt: skip
+
+
+def _selected_shape(x: Spec, indices: Sequence[Spec]) -> Shape:
+    expect(0 < len(indices) <= x.ndim, f"from 1 to {x.ndim} indices into {x}", len(indices))
+    for index in indices:
+        check_dtypes("i", index)
+    return broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :]
+
+
+def _checked(x: np.ndarray, indices: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    return tuple(_compute_check_index(index, size) for index, size in zip(indices, x.shape))
+
+
+def _infer_scatter(x: Spec, value: Spec, *indices: Spec, accumulate: bool) -> Spec:
+    shape = _selected_shape(x, indices)
+    expect(shapes_may_equal(value.shape, shape), f"values of shape {format_shape(shape)}", value)
+    return Spec(x.shape, check_dtypes("if" if accumulate else "bif", x, value))
+
+
+def _compute_scatter(x: np.ndarray, value: np.ndarray, *indices: np.ndarray, accumulate: bool) -> np.ndarray:
+    result, where = np.array(x), _checked(x, indices)
+    if accumulate:
+        np.add.at(result, where, value)
+    else:  # flat and contiguous, so that NumPy writes in order
+        flat = tuple(index.ravel() for index in np.broadcast_arrays(*where))
+        result[flat] = np.ascontiguousarray(value).reshape(flat[0].size, *x.shape[len(indices) :])
+    return result
+
+
+def _scatter_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    (g,), (x, value, *indices) = cotangents, op.operands
+    accumulates = op.attrs["accumulate"]
+    grads: list[Any] = [None] * len(wanted)
+    if wanted[0]:
+        grads[0] = g if accumulates else SCATTER(g, zeros_like(value), *indices, accumulate=False)
+    if wanted[1]:
+        grads[1] = GATHER(g, *indices)
+    if wanted[1] and not accumulates:  # of the writes to one place, only the last reaches the result
+        shape = broadcast_shapes(*(index.shape for index in indices))
+        order = with_shape(IOTA(size=math.prod(shape)), shape)
+        last = GATHER(SCATTER(full(x.shape[: len(indices)], -1), order, *indices, accumulate=False), *indices)
+        grads[1] = where(with_shape(last == order, shape + (1,) * (x.ndim - len(indices))), grads[1], 0)
+    return grads
+
+
+# x[indices], where the indices broadcast together and stand for the leading axes.
+GATHER = define(
+    "gather", "indexing", may_fail=True,
+    infer=lambda x, *indices: Spec(_selected_shape(x, indices), x.dtype),
+    compute=lambda x, *indices: x[_checked(x, indices)],
+    gradient=per_input(lambda g, out, x, *indices: SCATTER(zeros_like(x), g, *indices, accumulate=True)),
+)  # fmt: skip
+# A copy of x with `value` written, or added, at x[indices], in order.
+SCATTER = define(
+    "scatter", "indexing", infer=_infer_scatter, compute=_compute_scatter, gradient=_scatter_gradient, may_fail=True
+)
+
+
+def _infer_argsort_last(x: Spec) -> Spec:
+    expect(x.ndim > 0, "at least one axis", x)
+    check_dtypes("if", x)
+    return Spec(x.shape, int64)
+
+
+# The stable ascending order along the last axis, with NaN last.
+ARGSORT_LAST = define(
+    "argsort_last", "indexing", infer=_infer_argsort_last, compute=lambda x: np.argsort(x, -1, "stable").astype(int64)
+)

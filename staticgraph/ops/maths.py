@@ -1,0 +1,142 @@
+"""Roots, exponentials, trigonometry and special functions. Integer operands become float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.value import Spec
+from staticgraph.ops.apply import public
+from staticgraph.ops.elementwise import pointwise, sign
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_float, check_dtypes, promote
+from staticgraph.ops.registry import composite, define, per_input
+
+
+def _special() -> Any:
+    import scipy.special
+
+    return scipy.special
+
+
+def _unary(name: str, doc: str, compute: Callable[..., Any], rule: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Define a float primitive of one operand with the gradient `rule(g, out, x)`, and return its public function."""
+    definition = pointwise(name, 1, "f", compute, rule)
+
+    def function(x: Any) -> Any:
+        return definition(as_float(x))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return public(function)
+
+
+def _compute_sigmoid(x: np.ndarray) -> np.ndarray:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+sqrt = _unary("sqrt", "The square root.", np.sqrt, lambda g, y, x: g / (y + y))
+exp = _unary("exp", "e to the power `x`.", np.exp, lambda g, y, x: g * y)
+expm1 = _unary("expm1", "`exp(x) - 1`, exact near 0.", np.expm1, lambda g, y, x: g * exp(x))
+log = _unary("log", "The natural logarithm.", np.log, lambda g, y, x: g / x)
+log1p = _unary("log1p", "`log(1 + x)`, exact near 0.", np.log1p, lambda g, y, x: g / (1 + x))
+log2 = _unary("log2", "The logarithm to base 2.", np.log2, lambda g, y, x: g / (x * math.log(2)))
+sin = _unary("sin", "The sine.", np.sin, lambda g, y, x: g * cos(x))
+cos = _unary("cos", "The cosine.", np.cos, lambda g, y, x: -g * sin(x))
+tan = _unary("tan", "The tangent.", np.tan, lambda g, y, x: g * (1 + y * y))
+arcsin = _unary("arcsin", "The inverse sine.", np.arcsin, lambda g, y, x: g / sqrt((1 - x) * (1 + x)))
+arccos = _unary("arccos", "The inverse cosine.", np.arccos, lambda g, y, x: -g / sqrt((1 - x) * (1 + x)))
+arctan = _unary("arctan", "The inverse tangent.", np.arctan, lambda g, y, x: g / (1 + x * x))
+sinh = _unary("sinh", "The hyperbolic sine.", np.sinh, lambda g, y, x: g * cosh(x))
+cosh = _unary("cosh", "The hyperbolic cosine.", np.cosh, lambda g, y, x: g * sinh(x))
+tanh = _unary("tanh", "The hyperbolic tangent.", np.tanh, lambda g, y, x: g * (1 - y * y))
+erf = _unary(
+    "erf",
+    "The error function.",
+    lambda x: _special().erf(x),
+    lambda g, y, x: g * (2 / math.sqrt(math.pi) * exp(-x * x)),
+)
+sigmoid = _unary(
+    "sigmoid", "`1 / (1 + exp(-x))`, without overflow.", _compute_sigmoid, lambda g, y, x: g * (y * (1 - y))
+)
+
+SOFTPLUS = pointwise("softplus", 1, "f", lambda x: np.logaddexp(x, 0), lambda g, y, x: g * sigmoid(x))
+_ARCTAN2 = pointwise(
+    "arctan2", 2, "f", np.arctan2,
+    lambda g, out, y, x: g * x / (x * x + y * y), lambda g, out, y, x: -g * y / (x * x + y * y),
+)  # fmt: skip
+_RSQRT = composite("rsqrt", gradient=per_input(lambda g, y, x: g * (-0.5 * y * y * y)))(lambda x: 1 / sqrt(x))
+
+
+@public
+def arctan2(y: Any, x: Any) -> Any:
+    """The angle of the point (x, y), in [-pi, pi]."""
+    return _ARCTAN2(*promote(y, x, floating=True))
+
+
+@public
+def rsqrt(x: Any) -> Any:
+    """`1 / sqrt(x)`."""
+    return _RSQRT(as_float(x))
+
+
+def _infer_bessel(x: Spec, order: int, scaled: bool) -> Spec:
+    expect(type(order) is int and 0 <= order <= 64 and type(scaled) is bool, "an order from 0 to 64", order)
+    return Spec(x.shape, check_dtypes("f", x))
+
+
+def _compute_bessel(x: np.ndarray, order: int, scaled: bool) -> np.ndarray:
+    special, wide = _special(), x.astype("float64")
+    size = np.abs(wide)
+    if order < 2:
+        value = (special.i1e if order else special.i0e)(size)
+    else:  # SciPy's general function gives up on large arguments, where two terms of the expansion are exact
+        value = np.where(size > 1e9, special.i0e(size) * (1 - order * order / (2 * size)), special.ive(order, size))
+    if not scaled:
+        value = np.where(np.isinf(size), np.inf, value * np.exp(size / 2) * np.exp(size / 2))
+    return (np.copysign(value, wide) if order % 2 else value).astype(x.dtype)
+
+
+def _bessel_gradient(g: Any, out: Any, x: Any, order: int, scaled: bool) -> Any:
+    # The recurrence in the order has no division, so every derivative is right at 0 too.
+    slope = _BESSEL_I(x, order=order + 1, scaled=scaled)
+    if order:
+        slope = 0.5 * (slope + _BESSEL_I(x, order=order - 1, scaled=scaled))
+    return g * (slope - sign(x) * out if scaled else slope)
+
+
+_BESSEL_I = define(
+    "bessel_i", "pointwise", infer=_infer_bessel, compute=_compute_bessel, gradient=per_input(_bessel_gradient)
+)
+_I0 = composite("i0")(lambda x: _BESSEL_I(x, order=0, scaled=False))
+_I0E = composite("i0e")(lambda x: _BESSEL_I(x, order=0, scaled=True))
+_I1 = composite("i1")(lambda x: _BESSEL_I(x, order=1, scaled=False))
+_I1E = composite("i1e")(lambda x: _BESSEL_I(x, order=1, scaled=True))
+
+
+@public
+def i0(x: Any) -> Any:
+    """The modified Bessel function of the first kind, of order 0."""
+    return _I0(as_float(x))
+
+
+@public
+def i0e(x: Any) -> Any:
+    """`i0(x) * exp(-abs(x))`."""
+    return _I0E(as_float(x))
+
+
+@public
+def i1(x: Any) -> Any:
+    """The modified Bessel function of the first kind, of order 1."""
+    return _I1(as_float(x))
+
+
+@public
+def i1e(x: Any) -> Any:
+    """`i1(x) * exp(-abs(x))`."""
+    return _I1E(as_float(x))

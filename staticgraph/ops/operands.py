@@ -1,0 +1,203 @@
+"""From what users pass (numbers, arrays, dims, axes) to what ops take."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import InvalidAxisError, InvalidTypeError, InvalidValueError, TooLargeError
+from staticgraph.ir.context import context
+from staticgraph.ir.dims import Dim, RealDim
+from staticgraph.ir.dtypes import DTYPES, as_dtype, bool_, common_dtype, float32, float64, int32, int64
+from staticgraph.ir.value import FUNCTIONS, Spec, Value
+from staticgraph.ops.apply import block_of, public
+from staticgraph.ops.inference import expect
+from staticgraph.ops.registry import define, per_input
+
+
+def _infer_constant(value: np.ndarray) -> Spec:
+    expect(type(value) is np.ndarray and value.dtype in DTYPES, "an array of a supported dtype", type(value).__name__)
+    return Spec(value.shape, as_dtype(value.dtype))
+
+
+def _infer_dim_value(dim: Any) -> Spec:
+    expect(type(dim) in (int, Dim), "a size", dim)
+    return Spec((), int64)
+
+
+def _infer_cast(x: Spec, dtype: np.dtype) -> Spec:
+    expect(isinstance(dtype, np.dtype), "a dtype", dtype)
+    return Spec(x.shape, as_dtype(dtype))
+
+
+def _compute_cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if x.dtype.kind != "f" or dtype.kind != "i":
+        return x.astype(dtype)
+    # NumPy leaves out-of-range values to the processor; both back ends saturate, and NaN gives 0.
+    limits, bound = np.iinfo(dtype), 2.0 ** (8 * dtype.itemsize - 1)
+    inside = np.where(np.abs(x) < bound, x, 0).astype(dtype)
+    return np.where(x >= bound, dtype.type(limits.max), np.where(x <= -bound, dtype.type(limits.min), inside))
+
+
+CONSTANT = define("constant", "source", infer=_infer_constant, compute=lambda value: value)
+DIM_VALUE = define("dim_value", "source", infer=_infer_dim_value, compute=lambda dim: np.array(dim, int64))
+CAST = define(
+    "cast", "pointwise", infer=_infer_cast, compute=_compute_cast,
+    gradient=per_input(lambda g, out, x, dtype: CAST(g, dtype=x.dtype)),
+)  # fmt: skip
+
+
+def to_array(value: Any, dtype: np.dtype | None = None) -> np.ndarray:
+    """A read-only copy in one of the five dtypes. Python floats become float32; arrays keep their dtype."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InvalidValueError(f"expected a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        if isinstance(value, int) and dtype is not None and dtype.kind == "f":
+            return to_array(float(value), dtype)
+        if isinstance(value, int):
+            raise TooLargeError(f"{value} does not fit {dtype or int64}")
+        raise InvalidTypeError(f"expected a Variable, a Tensor, a number or an array of numbers, got {value!r:.80}")
+    dtype = dtype or _natural_dtype(value, array)
+    with np.errstate(all="ignore"):
+        converted = np.array(array, dtype, order="C")
+    if dtype.kind == "i" and not np.array_equal(converted, np.trunc(array) if array.dtype.kind == "f" else array):
+        raise TooLargeError(f"{value!r:.80} does not fit {dtype}")
+    converted.flags.writeable = False
+    return converted
+
+
+def _natural_dtype(value: Any, array: np.ndarray) -> np.dtype:
+    kind, size = array.dtype.kind, array.dtype.itemsize
+    if kind == "f":
+        is_python = not hasattr(value, "dtype") and not (isinstance(value, list | tuple) and _holds_array(value))
+        return float32 if is_python or size <= 4 else float64
+    return bool_ if kind == "b" else int32 if size < 4 or (kind, size) == ("i", 4) else int64
+
+
+def _holds_array(items: Any) -> bool:
+    return len(items) > 0 and isinstance(items[0], np.ndarray)
+
+
+@public
+def constant(value: Any, dtype: Any = None) -> Any:
+    """A copy of `value`. An array keeps its dtype; Python floats become float32 and ints int64."""
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(value, Dim | RealDim):
+        return as_value(value, dtype)
+    return CONSTANT(value=to_array(value, dtype))
+
+
+@public
+def cast(x: Any, dtype: Any) -> Any:
+    """`x` in another dtype. Floats become ints by truncation, saturating, with NaN as 0."""
+    dtype = as_dtype(dtype)
+    return CAST(as_value(x, float64 if isinstance(x, float) else None), dtype=dtype)
+
+
+def as_value(item: Any, dtype: np.dtype | None = None) -> Any:
+    """`item` as a Variable or Tensor, of `dtype` if one is given."""
+    if isinstance(item, Value):
+        return item if dtype is None or item.dtype is dtype else CAST(item, dtype=dtype)
+    if isinstance(item, Dim):
+        return as_value(DIM_VALUE(dim=item), dtype)
+    if isinstance(item, RealDim):
+        return as_value(FUNCTIONS[item.function](*(as_value(a, float64) for a in item.arguments)), dtype or float32)
+    if isinstance(item, list | tuple) and (block_of(item) or any(isinstance(part, Value | Dim) for part in item)):
+        return as_value(FUNCTIONS["stack"](item), dtype)
+    block = context.block
+    if block is None or context.rewrite is not None or not isinstance(item, int | float):
+        return CONSTANT(value=to_array(item, dtype))
+    key = (type(item), repr(item), dtype)
+    scalar = block.shared.get(key)
+    if scalar is None or block.vars.get(scalar.name) is not scalar:
+        scalar = block.shared[key] = CONSTANT(value=to_array(item, dtype))
+    return scalar
+
+
+def result_dtype(*items: Any) -> np.dtype:
+    """The dtype that the items share in arithmetic. Numbers, dims and float arrays follow the Value beside them."""
+    of_values: list[np.dtype] = []
+    of_arrays: list[np.dtype] = []
+    of_numbers: list[np.dtype] = [bool_]
+    for item in items:
+        if isinstance(item, Value):
+            of_values.append(item.dtype)
+        elif isinstance(item, list | tuple):
+            has_values = any(isinstance(part, Value) for part in item)
+            if has_values or any(isinstance(part, Dim | list | tuple) for part in item):
+                (of_values if has_values else of_numbers).append(result_dtype(*item))
+            else:
+                (of_arrays if _holds_array(item) else of_numbers).append(as_dtype(to_array(item).dtype))
+        elif type(item) in (bool, int, float, Dim, RealDim):
+            of_numbers.append(bool_ if type(item) is bool else int64 if type(item) in (int, Dim) else float32)
+        elif item is not None:
+            of_arrays.append(as_dtype(to_array(item).dtype))
+    dtype = functools.reduce(common_dtype, of_values, bool_)
+    if dtype.kind != "f":
+        dtype = functools.reduce(common_dtype, of_arrays, dtype)
+    weak = functools.reduce(common_dtype, of_numbers)
+    return weak if "bif".index(weak.kind) > "bif".index(dtype.kind) else dtype
+
+
+def promote(*items: Any, floating: bool = False) -> list[Any]:
+    """The items as Values of one dtype; with `floating`, a float one. None stays None."""
+    first = items[0]
+    if isinstance(first, Value) and first.dtype.kind == "f":
+        dtype = first.dtype
+        for item in items:
+            if isinstance(item, Value) and item.dtype is float64:
+                dtype = float64
+    else:
+        dtype = result_dtype(*items)
+        if floating and dtype.kind != "f":
+            dtype = float32
+    return [None if item is None else as_value(item, dtype) for item in items]
+
+
+def as_float(item: Any) -> Any:
+    return promote(item, floating=True)[0]
+
+
+def as_axis(axis: Any, ndim: int) -> int:
+    """An axis in [0, ndim)."""
+    try:
+        index = operator.index(axis)
+    except TypeError:
+        raise InvalidTypeError(f"expected an int for an axis, got {axis!r}") from None
+    if not -ndim <= index < ndim:
+        raise InvalidAxisError(f"expected an axis of a value with {ndim} axes, got axis {index}")
+    return index % ndim
+
+
+def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct axes in the order given, from None (all), an int or a sequence."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple([as_axis(a, ndim) for a in (axis if isinstance(axis, tuple | list | range) else [axis])])
+    expect(len(set(axes)) == len(axes), "distinct axes", axis)
+    return axes
+
+
+def check_axes(axes: Any, ndim: int) -> None:
+    """For `infer`: the attr is what `as_axes` makes."""
+    expect(
+        type(axes) is tuple and all(type(a) is int for a in axes) and as_axes(axes, ndim) == axes,
+        "a tuple of axes",
+        axes,
+    )
+
+
+def check_dtypes(kinds: str, *specs: Any) -> np.dtype:
+    """For `infer`: the one dtype of the operands, whose NumPy kind is among `kinds`."""
+    dtype = specs[0].dtype
+    if dtype.kind not in kinds or any(spec.dtype is not dtype for spec in specs):
+        names = " or ".join({"b": "bool", "i": "int", "f": "float"}[kind] for kind in kinds)
+        raise InvalidTypeError(
+            f"expected operands of one {names} dtype, got {' and '.join(str(s.dtype) for s in specs)}"
+        )
+    return dtype

@@ -1,0 +1,82 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.dims import broadcast_shapes, may_equal
+from staticgraph.ir.dtypes import bool_, int64
+from staticgraph.ir.value import Spec
+from staticgraph.ops.apply import public
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_value, check_dtypes, promote
+from staticgraph.ops.registry import composite, define, per_input
+from staticgraph.ops.views import sum_to, with_shape
+
+
+def _infer_matmul(a: Spec, b: Spec) -> Spec:
+    expect(a.ndim >= 2 and b.ndim >= 2, "at least two axes in each operand", a, b)
+    expect(may_equal(a.shape[-1], b.shape[-2]), "the first operand's columns to equal the second's rows", a, b)
+    return Spec((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), check_dtypes("if", a, b))
+
+
+def as_rows(x: Any) -> Any:
+    """`x` as a matrix, with all the axes but the last merged."""
+    return with_shape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _right_gradient(g: Any, out: Any, a: Any, b: Any) -> Any:
+    if b.ndim == 2:  # one product over all rows, not a product per batch entry and then a sum
+        return MATMUL(as_rows(a).mT, as_rows(g))
+    return sum_to(MATMUL(a.mT, g), b.shape)
+
+
+MATMUL = define(
+    "matmul", "product", infer=_infer_matmul, compute=np.matmul,
+    gradient=per_input(lambda g, out, a, b: sum_to(MATMUL(g, b.mT), a.shape), _right_gradient),
+)  # fmt: skip
+
+
+@public
+def matmul(a: Any, b: Any) -> Any:
+    """`a @ b`. Leading axes broadcast, and a vector is a row on the left and a column on the right."""
+    a, b = promote(a, b)
+    expect(a.ndim and b.ndim, "at least one axis in each operand", a, b)
+    if a.dtype is bool_:
+        return matmul(as_value(a, int64), as_value(b, int64)) != 0
+    expect(
+        may_equal(a.shape[-1], b.shape[-min(2, b.ndim)]), "the first operand's columns to equal the second's rows", a, b
+    )
+    product = MATMUL(
+        with_shape(a, (1, *a.shape)) if a.ndim == 1 else a, with_shape(b, (*b.shape, 1)) if b.ndim == 1 else b
+    )
+    *batch, rows, columns = product.shape
+    return with_shape(product, (*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)))
+
+
+def _linear_bias_gradient(g: Any, out: Any, x: Any, weight: Any, bias: Any) -> Any:
+    return sum_to(g, bias.shape)
+
+
+@composite(
+    "linear",
+    gradient=per_input(
+        lambda g, out, x, weight, bias: matmul(g, weight.mT),
+        lambda g, out, x, weight, bias: _right_gradient(g, out, x, weight),
+        _linear_bias_gradient,
+    ),
+)
+def _LINEAR(x: Any, weight: Any, bias: Any) -> Any:
+    expect(weight.ndim == 2, "a weight of shape [in,out]", weight)
+    fits = bias is None or bias.shape in ((), (1,)) or (bias.ndim == 1 and may_equal(bias.shape[0], weight.shape[1]))
+    expect(fits, f"a bias of shape [{weight.shape[1]}]", bias)
+    return matmul(x, weight) if bias is None else matmul(x, weight) + bias
+
+
+@public
+def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """`x @ weight + bias`, with `weight` of shape [in, out]."""
+    return _LINEAR(*promote(x, weight, bias))

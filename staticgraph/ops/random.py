@@ -1,0 +1,127 @@
+"""Random numbers, as a pure hash of the run's key, the op's stream, the loop iteration and the element.
+
+So both back ends agree, and sharing or recomputing a random op is safe.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.context import context
+from staticgraph.ir.dims import Shape, as_shape, check_shape
+from staticgraph.ir.dtypes import as_dtype, float32, float64, int64
+from staticgraph.ir.seeds import chosen_seed
+from staticgraph.ir.value import Spec
+from staticgraph.ops.apply import public
+from staticgraph.ops.creation import IOTA
+from staticgraph.ops.elementwise import BITWISE_AND, pointwise
+from staticgraph.ops.inference import expect
+from staticgraph.ops.maths import cos, log, sqrt
+from staticgraph.ops.operands import as_value, result_dtype
+from staticgraph.ops.registry import composite, define
+from staticgraph.ops.views import spread, with_shape
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+
+
+def threefry(key: Any, counter: Any) -> np.ndarray:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011) on pairs of words packed into int64, low word first."""
+
+    def words(packed: Any) -> list[np.ndarray]:
+        return [(np.asarray(packed, int64) >> shift).astype("uint32") for shift in (0, 32)]
+
+    with np.errstate(over="ignore"):
+        schedule = words(key)
+        schedule.append(schedule[0] ^ schedule[1] ^ np.uint32(0x1BD11BDA))
+        x, y = (word + k for word, k in zip(words(counter), schedule))
+        for group in range(1, 6):
+            for turn in _ROTATIONS[(group - 1) % 2]:
+                x = x + y
+                y = ((y << turn) | (y >> (32 - turn))) ^ x
+            x, y = x + schedule[group % 3], y + schedule[(group + 1) % 3] + np.uint32(group)
+    return np.asarray(x.astype(int64) | (y.astype(int64) << 32))
+
+
+THREEFRY = pointwise("threefry", 2, "i", threefry)
+# Fresh at each successful run. `stream` tells one random op of a program from another.
+RANDOM_KEY = define("random_key", "source", infer=lambda stream: Spec((), int64))
+
+
+def next_key() -> Any:
+    """A key that no other op, run or loop iteration has."""
+    block = context.block
+    if block is None:
+        return RANDOM_KEY(stream=0)
+    program = block.program
+    chosen_seed(program)
+    stream = program.name_counts["<random>"] = program.name_counts.get("<random>", 0) + 1
+    key = RANDOM_KEY(stream=stream)
+    while block is not None:
+        if block.is_loop:
+            key = THREEFRY(key, block.inputs[0])
+        block = block.parent
+    return key
+
+
+def random_bits(key: Any, shape: Shape, count: int) -> Any:
+    """Integers in [0, 2**count), for a count up to 63."""
+    bits = THREEFRY(key, with_shape(IOTA(size=math.prod(check_shape(shape))), shape))
+    return BITWISE_AND(bits, as_value(2**count - 1))
+
+
+def unit_interval(key: Any, shape: Shape, dtype: np.dtype) -> Any:
+    """Floats in [0, 1), each exactly representable."""
+    count = np.finfo(dtype).nmant + 1
+    bits = random_bits(key, shape, count)
+    return as_value(bits.astype("int32") if dtype is float32 else bits, dtype) * 2.0**-count
+
+
+@composite("uniform")
+def _UNIFORM(key: Any, low: Any, high: Any, shape: Shape) -> Any:
+    return spread(low + unit_interval(key, shape, low.dtype) * (high - low), shape)
+
+
+@composite("normal")
+def _NORMAL(key: Any, mean: Any, std: Any, shape: Shape) -> Any:
+    radius, angle = (unit_interval(THREEFRY(key, as_value(-i)), shape, mean.dtype) for i in (1, 2))
+    return spread(mean + std * (sqrt(-2 * log(1 - radius)) * cos(2 * math.pi * angle)), shape)
+
+
+@composite("randint")
+def _RANDINT(key: Any, low: Any, high: Any, shape: Shape) -> Any:
+    return spread(low + random_bits(key, shape, 63) % (high - low), shape)
+
+
+def _float_arguments(dtype: Any, *items: Any) -> list[Any]:
+    if dtype is None:
+        dtype = float64 if result_dtype(*(item for item in items if not np.isscalar(item))) is float64 else float32
+    expect(as_dtype(dtype).kind == "f", "a float dtype", dtype)
+    return [as_value(item, as_dtype(dtype)) for item in items]
+
+
+@public
+def uniform(shape: Any, low: Any = 0, high: Any = 1, dtype: Any = None) -> Any:
+    """Draws from [low, high), afresh at each run."""
+    return _UNIFORM(next_key(), *_float_arguments(dtype, low, high), shape=as_shape(shape))
+
+
+@public
+def normal(shape: Any, mean: Any = 0, std: Any = 1, dtype: Any = None) -> Any:
+    """Gaussian draws, afresh at each run."""
+    expect(not np.isscalar(std) or std >= 0, "a std of at least 0", std)  # type: ignore[operator]
+    return _NORMAL(next_key(), *_float_arguments(dtype, mean, std), shape=as_shape(shape))
+
+
+@public
+def randint(low: Any, high: Any, shape: Any, dtype: Any = "int64") -> Any:
+    """Integers from [low, high), afresh at each run."""
+    dtype = as_dtype(dtype)
+    expect(dtype.kind == "i" and result_dtype(low, high).kind == "i", "int bounds and an int dtype", low, high, dtype)
+    if isinstance(low, int | np.integer) and isinstance(high, int | np.integer):
+        limits = np.iinfo(dtype)
+        fits = limits.min <= low < high <= limits.max + 1 and int(high) - int(low) < 2**63
+        expect(fits, f"low < high, both within {dtype} and less than 2**63 apart", low, high)
+    return as_value(_RANDINT(next_key(), as_value(low, int64), as_value(high, int64), shape=as_shape(shape)), dtype)

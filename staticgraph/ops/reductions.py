@@ -1,0 +1,104 @@
+"""Sums, extremes and products along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.dims import Shape
+from staticgraph.ir.dtypes import int64
+from staticgraph.ir.value import Spec
+from staticgraph.ops.apply import public
+from staticgraph.ops.elementwise import where
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_axes, as_float, as_value, check_axes, check_dtypes
+from staticgraph.ops.registry import OpDef, composite, define, per_input
+from staticgraph.ops.views import spread, with_shape
+
+
+def kept_shape(shape: Shape, axis: tuple[int, ...]) -> Shape:
+    return tuple(1 if i in axis else size for i, size in enumerate(shape))
+
+
+def reduction_attrs(x: Any, axis: Any, keepdims: bool) -> dict[str, Any]:
+    if x.ndim == 0 and isinstance(axis, int) and axis in (0, -1):
+        axis = None
+    return {"axis": tuple(sorted(as_axes(axis, x.ndim))), "keepdims": bool(keepdims)}
+
+
+def reduction(
+    name: str, kinds: str, compute: Callable[..., Any], rule: Callable[..., Any], has_identity: bool
+) -> OpDef:
+    """Define a reducing primitive. `rule(g, out, x, axis)` gets `g` and `out` with the reduced axes kept."""
+
+    def infer(x: Spec, axis: tuple[int, ...], keepdims: bool) -> Spec:
+        check_axes(axis, x.ndim)
+        expect(has_identity or 0 not in [x.shape[i] for i in axis], f"elements along the axes {axis}", x)
+        shape = kept_shape(x.shape, axis) if keepdims else tuple(n for i, n in enumerate(x.shape) if i not in axis)
+        return Spec(shape, check_dtypes(kinds, x))
+
+    def gradient(g: Any, out: Any, x: Any, axis: tuple[int, ...], keepdims: bool) -> Any:
+        shape = kept_shape(x.shape, axis)
+        return rule(with_shape(g, shape), lambda: with_shape(out, shape), x, axis)
+
+    return define(name, "reduction", infer=infer, compute=compute, gradient=per_input(gradient))
+
+
+def _compute_sum(x: np.ndarray, axis: tuple[int, ...], keepdims: bool) -> np.ndarray:
+    return x.sum(axis, "float64" if x.dtype.kind == "f" else x.dtype, keepdims=keepdims).astype(x.dtype)
+
+
+def _extreme_gradient(g: Any, out: Callable[[], Any], x: Any, axis: tuple[int, ...]) -> Any:
+    chosen = (x == out()) | (x != x)
+    return where(chosen, g / SUM(as_value(chosen, x.dtype), axis=axis, keepdims=True), 0)
+
+
+SUM = reduction("sum", "if", _compute_sum, lambda g, out, x, axis: spread(g, x.shape), has_identity=True)
+MAX = reduction("max", "bif", np.max, _extreme_gradient, has_identity=False)
+MIN = reduction("min", "bif", np.min, _extreme_gradient, has_identity=False)
+
+
+def widened(x: Any) -> Any:
+    """What sums and products count in: floats as they are, the rest as int64."""
+    x = as_value(x)
+    return x if x.dtype.kind == "f" else as_value(x, int64)
+
+
+@public
+def sum(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """The sum along an axis, a tuple of axes or all of them. Long float32 sums are accumulated in float64."""
+    x = widened(x)
+    return SUM(x, **reduction_attrs(x, axis, keepdims))
+
+
+@public
+def max(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """The greatest element, or NaN if there is one. Ties share the gradient evenly."""
+    x = as_value(x)
+    return MAX(x, **reduction_attrs(x, axis, keepdims))
+
+
+@public
+def min(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """The least element, or NaN if there is one. Ties share the gradient evenly."""
+    x = as_value(x)
+    return MIN(x, **reduction_attrs(x, axis, keepdims))
+
+
+def _mean_gradient(g: Any, out: Any, x: Any, axis: tuple[int, ...], keepdims: bool) -> Any:
+    return spread(with_shape(g, kept_shape(x.shape, axis)) / math.prod(x.shape[i] for i in axis), x.shape)
+
+
+@composite("mean", gradient=per_input(_mean_gradient))
+def _MEAN(x: Any, axis: tuple[int, ...], keepdims: bool) -> Any:
+    return SUM(x, axis=axis, keepdims=keepdims) / math.prod(x.shape[i] for i in axis)
+
+
+@public
+def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """The average along an axis, a tuple of axes or all of them."""
+    x = as_float(x)
+    return _MEAN(x, **reduction_attrs(x, axis, keepdims))

@@ -1,0 +1,150 @@
+"""What a program is fed, what it keeps between runs, and how it changes that."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from staticgraph.ir import dims
+from staticgraph.ir.context import context, default_main_program, entering, startup_of
+from staticgraph.ir.dtypes import as_dtype, bool_
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.names import check_user_name
+from staticgraph.ir.program import Program
+from staticgraph.ir.value import Spec, Value
+from staticgraph.ops.apply import public, resolve
+from staticgraph.ops.elementwise import ASSIGN
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_value, check_dtypes, to_array
+from staticgraph.ops.random import uniform
+from staticgraph.ops.registry import define
+from staticgraph.ops.views import spread
+
+
+def _infer_update(old: Spec, new: Spec) -> Spec:
+    expect(dims.shapes_may_equal(old.shape, new.shape), f"a value of shape {dims.format_shape(old.shape)}", new)
+    return Spec(old.shape, check_dtypes("bif", old, new))
+
+
+# A slot's next value, from its previous one and the new one. Left out of a run, it passes the previous one on.
+UPDATE = define("update", "state", infer=_infer_update)
+# Whether the program is in train mode.
+TRAIN_MODE = define("train_mode", "source", infer=lambda: Spec((), bool_))
+
+
+def declare(program: Program, name: str, spec: Spec, kind: str) -> Variable:
+    variable = Variable(program.global_block(), program.check_free(name), spec, kind)
+    variable.has_generated_name = False
+    program.version += 1
+    return variable
+
+
+@public
+def data(name: str, shape: Any, dtype: Any = "float32") -> Variable:
+    """Declare a feed. A dim is an int, None or -1 (any size), or a name (one name, one size).
+
+    >>> x = sg.data("x", ["batch", 64])
+    """
+    check_user_name(name)
+    if not isinstance(shape, tuple | list):
+        raise InvalidTypeError(f"expected a list of dims for the shape of {name!r}, got {shape!r}")
+    sizes = []
+    for axis, entry in enumerate(shape):
+        size = dims.symbol(entry) if isinstance(entry, str) else -1 if entry is None else dims.as_size(entry, "a dim")
+        sizes.append(dims.symbol(f"{name}.{axis}", "unnamed") if size == -1 else size)
+    return declare(default_main_program(), name, Spec(dims.check_shape(tuple(sizes)), as_dtype(dtype)), "data")
+
+
+def create_slot(kind: str, shape: Any, dtype: Any, name: str | None, initializer: Any, stem: str) -> Variable:
+    """Declare a parameter or other state, and record its initialisation in the startup program.
+
+    `initializer` is a number, an array, or a function of (shape, dtype) that is written in ops.
+    Without a name, one is generated from `stem`.
+    """
+    main = default_main_program()
+    startup = startup_of(main)
+    spec = Spec(dims.check_shape(dims.as_shape(shape)), as_dtype(dtype))
+    expect(dims.is_static(spec.shape), "a fixed shape", spec)
+    is_generated = name is None
+    name = (
+        main.fresh_name(f"{context.scope}/{stem}" if context.scope else stem) if name is None else check_user_name(name)
+    )
+    main.check_free(name)
+    twin = startup.variables.get(name)
+    if twin is not None and twin.persistable and (is_generated or twin.has_generated_name or twin.spec != spec):
+        raise InvalidValueError(
+            f"the startup program already initialises another program's {name!r}; give each program its own "
+            "startup program, or use name_scope"
+        )
+    if twin is None or not twin.persistable:  # otherwise the two programs share the slot by name
+        with entering(startup, role="forward"):
+            value = initializer(spec.shape, spec.dtype) if callable(initializer) else to_array(initializer, spec.dtype)
+            expect(
+                value.shape in ((), spec.shape),
+                f"an initial value of shape {dims.format_shape(spec.shape)}",
+                value.shape,
+            )
+            value = spread(as_value(value, spec.dtype), spec.shape)
+            twin = declare(startup, name, spec, kind)
+            twin.has_generated_name = is_generated
+            UPDATE(twin, value)
+    slot = declare(main, name, spec, kind)
+    slot.has_generated_name = is_generated
+    return slot
+
+
+def _default_initializer(shape: dims.Shape, dtype: np.dtype) -> Any:
+    if len(shape) < 2 or dtype.kind != "f" or 0 in shape:
+        return np.zeros((), dtype)
+    limit = float(np.sqrt(6 / ((shape[0] + shape[1]) * np.prod(shape[2:]))))
+    return uniform(shape, -limit, limit, dtype)
+
+
+@public
+def create_parameter(
+    shape: Any, dtype: Any = "float32", name: str | None = None, initializer: Any = None, trainable: bool = True
+) -> Variable:
+    """Declare a parameter, which the startup program initialises.
+
+    `initializer` is an array, a number or one of `nn.initializer`; by default Xavier-uniform, or zeros for a vector.
+    """
+    start = _default_initializer if initializer is None else initializer
+    parameter = create_slot("parameter", shape, dtype, name, start, "param")
+    parameter.stop_gradient = not trainable or parameter.dtype.kind != "f"
+    return parameter
+
+
+def create_state(name: str, shape: Any, dtype: Any, initial: Any = 0) -> Variable:
+    """Declare state that is no parameter. The startup program resets it, and it also starts by itself on first use."""
+    state = create_slot("state", shape, dtype, name, initial, "state")
+    state.initial = to_array(initial, state.dtype)
+    return state
+
+
+@public
+def assign(x: Any, output: Any = None) -> Any:
+    """A copy of `x`; or, with a parameter as `output`, a state update that later ops see.
+
+    An update returns the parameter's new value, which `Executor.run` takes in `updates=`.
+    """
+    if output is None:
+        return ASSIGN(as_value(x))
+    block = context.block
+    if block is None:
+        if not isinstance(output, Value):
+            raise InvalidTypeError(f"expected a parameter or a Tensor as the output, got {type(output).__name__}")
+        output[...] = x  # type: ignore[index]
+        return output
+    slot = resolve(output, block).primary
+    if not slot.persistable:
+        raise InvalidValueError(f"expected a parameter as the output, got {slot.name!r}; Variables are written once")
+    if block.parent is not None:
+        raise UnsupportedError(
+            f"{slot.name!r} cannot be updated inside control flow; return the value and assign it outside"
+        )
+    if not isinstance(x, Value):
+        x = as_value(x, slot.dtype)
+        x = x if x.ndim else spread(x, slot.shape)
+    return UPDATE(block.program.latest.get(slot, slot), x)

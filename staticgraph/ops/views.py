@@ -1,0 +1,280 @@
+"""The primitives that move elements without computing on them, and their adjoints."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import OutOfRangeError
+from staticgraph.ir import dims
+from staticgraph.ir.dims import Dim, Shape, as_shape, check_shape, format_shape, may_equal
+from staticgraph.ir.value import FUNCTIONS, Spec
+from staticgraph.ops.apply import public
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_axes, as_axis, as_value, check_axes, check_dtypes, promote
+from staticgraph.ops.registry import composite, define, per_input
+
+
+def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def _infer_reshape(x: Spec, shape: Shape) -> Spec:
+    size = math.prod(x.shape)
+    expect(may_equal(math.prod(check_shape(shape)), size), f"a shape of {size} elements for {x}", format_shape(shape))
+    return Spec(shape, x.dtype)
+
+
+RESHAPE = define(
+    "reshape", "view", infer=_infer_reshape, compute=lambda x, shape: x.reshape(shape),
+    gradient=per_input(lambda g, out, x, shape: RESHAPE(g, shape=x.shape)),
+)  # fmt: skip
+
+
+@public
+def reshape(x: Any, shape: Any) -> Any:
+    """The same elements in another shape. One size may be -1, and any may be a dim such as `x.shape[0]`."""
+    x, shape = as_value(x), as_shape(shape)
+    if -1 in shape:
+        axis = shape.index(-1)
+        rest = math.prod(check_shape(replaced(shape, axis, 1)))
+        fits = rest != 0 and may_equal(x.size % rest, 0)
+        expect(fits, f"a shape of {x.size} elements for {x.spec}", format_shape(shape))
+        shape = replaced(shape, axis, x.size // rest)
+    return RESHAPE(x, shape=shape)
+
+
+def with_shape(x: Any, shape: Sequence[Any]) -> Any:
+    """`reshape`, recording nothing when the shape is already right."""
+    return x if x.shape == tuple(shape) else RESHAPE(x, shape=tuple(shape))
+
+
+def _infer_transpose(x: Spec, axes: tuple[int, ...]) -> Spec:
+    check_axes(axes, x.ndim)
+    expect(len(axes) == x.ndim, f"all the axes of {x}", axes)
+    return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+
+def inverse_permutation(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+TRANSPOSE = define(
+    "transpose", "view", infer=_infer_transpose, compute=lambda x, axes: x.transpose(axes),
+    gradient=per_input(lambda g, out, x, axes: TRANSPOSE(g, axes=inverse_permutation(axes))),
+)  # fmt: skip
+
+
+@public
+def transpose(x: Any, axes: Any = None) -> Any:
+    """`x` with its axes in the order given; by default, reversed."""
+    x = as_value(x)
+    return TRANSPOSE(x, axes=tuple(reversed(range(x.ndim))) if axes is None else as_axes(axes, x.ndim))
+
+
+@public
+def swapaxes(x: Any, axis1: int, axis2: int) -> Any:
+    """`x` with two axes exchanged."""
+    x = as_value(x)
+    a, b = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
+    return TRANSPOSE(x, axes=replaced(replaced(range(x.ndim), a, b), b, a))
+
+
+def _expect_broadcast(small: Shape, large: Shape) -> None:
+    fits = len(small) <= len(large) and all(a == 1 or may_equal(a, b) for a, b in zip(small[::-1], large[::-1]))
+    expect(fits, f"a shape that broadcasts to {format_shape(large)}", format_shape(small))
+
+
+def _infer_broadcast_to(x: Spec, shape: Shape) -> Spec:
+    _expect_broadcast(x.shape, check_shape(shape))
+    return Spec(shape, x.dtype)
+
+
+BROADCAST_TO = define(
+    "broadcast_to", "view", infer=_infer_broadcast_to, compute=lambda x, shape: np.broadcast_to(x, shape),
+    gradient=per_input(lambda g, out, x, shape: sum_to(g, x.shape)),
+)  # fmt: skip
+
+
+@public
+def broadcast_to(x: Any, shape: Any) -> Any:
+    """`x` repeated along new axes and axes of size 1."""
+    return BROADCAST_TO(as_value(x), shape=as_shape(shape))
+
+
+def spread(x: Any, shape: Sequence[Any]) -> Any:
+    """`broadcast_to`, recording nothing when the shape is already right."""
+    return x if x.shape == tuple(shape) else BROADCAST_TO(x, shape=tuple(shape))
+
+
+def _infer_sum_to(x: Spec, shape: Shape) -> Spec:
+    _expect_broadcast(check_shape(shape), x.shape)
+    return Spec(shape, check_dtypes("f", x))
+
+
+def _summed_axes(large: Shape, small: Shape) -> tuple[int, ...]:
+    extra = len(large) - len(small)
+    return (*range(extra), *(extra + i for i, size in enumerate(small) if size == 1 and large[extra + i] != 1))
+
+
+SUM_TO = define(
+    "sum_to", "reduction", infer=_infer_sum_to,
+    compute=lambda x, shape: x.sum(_summed_axes(x.shape, shape), "float64").astype(x.dtype).reshape(shape),
+    gradient=per_input(lambda g, out, x, shape: spread(g, x.shape)),
+)  # fmt: skip
+
+
+def sum_to(x: Any, shape: Shape) -> Any:
+    """The adjoint of broadcasting. The op itself is recorded only where a dynamic dim may turn out to be 1."""
+    if x.shape == shape:
+        return x
+    if any(isinstance(small, Dim) and small != large for small, large in zip(shape[::-1], x.shape[::-1])):
+        return SUM_TO(x, shape=shape)
+    axes = _summed_axes(x.shape, shape)
+    return with_shape(FUNCTIONS["sum"](x, axes, keepdims=len(shape) == x.ndim) if axes else x, shape)
+
+
+def _check_region(whole: Shape, starts: Shape, steps: tuple[int, ...], sizes: Shape) -> None:
+    is_typed = type(starts) is type(steps) is tuple and all(type(start) in (int, Dim) for start in starts)
+    expect(is_typed and all(type(step) is int and step for step in steps), "starts and nonzero steps", starts, steps)
+    expect(
+        len(whole) == len(starts) == len(steps) == len(sizes), f"a start, step and size for {len(whole)} axes", starts
+    )
+    for axis, (length, start, step, size) in enumerate(zip(whole, starts, steps, sizes)):
+        if dims.is_static((length, start, size)) and size:
+            for index in (start, start + step * (size - 1)):
+                if not 0 <= index < length:
+                    raise OutOfRangeError(f"an index is out of range for axis {axis} of {format_shape(whole)}")
+
+
+def _region(starts: Shape, steps: tuple[int, ...], sizes: Shape) -> tuple[Any, ...]:
+    stops = [start + step * size for start, step, size in zip(starts, steps, sizes)]
+    parts = zip(starts, stops, steps, sizes)
+    return (*(slice(a, b if b >= 0 else None, step) if size else slice(0) for a, b, step, size in parts), ...)
+
+
+def _infer_slice(x: Spec, starts: Shape, steps: tuple[int, ...], sizes: Shape) -> Spec:
+    _check_region(x.shape, starts, steps, check_shape(sizes))
+    return Spec(sizes, x.dtype)
+
+
+def _infer_unslice(x: Spec, starts: Shape, steps: tuple[int, ...], shape: Shape) -> Spec:
+    _check_region(check_shape(shape), starts, steps, x.shape)
+    return Spec(shape, x.dtype)
+
+
+def _compute_unslice(x: np.ndarray, starts: Shape, steps: tuple[int, ...], shape: Shape) -> np.ndarray:
+    result = np.zeros(shape, x.dtype)
+    result[_region(starts, steps, x.shape)] = x
+    return result
+
+
+# Along each axis, `sizes` elements from `starts` on, `steps` apart. A step may be negative.
+SLICE = define(
+    "slice", "view", infer=_infer_slice, compute=lambda x, starts, steps, sizes: x[_region(starts, steps, sizes)],
+    gradient=per_input(lambda g, out, x, starts, steps, sizes: UNSLICE(g, starts=starts, steps=steps, shape=x.shape)),
+)  # fmt: skip
+# Zeros of `shape`, with x where that slice would read: padding, dilation, and the gradient of a slice.
+UNSLICE = define(
+    "unslice", "indexing", infer=_infer_unslice, compute=_compute_unslice,
+    gradient=per_input(lambda g, out, x, starts, steps, shape: SLICE(g, starts=starts, steps=steps, sizes=x.shape)),
+)  # fmt: skip
+
+
+def slice_axis(x: Any, axis: int, start: Any, size: Any, step: int = 1) -> Any:
+    starts, steps = replaced((0,) * x.ndim, axis, start), replaced((1,) * x.ndim, axis, step)
+    return SLICE(x, starts=starts, steps=steps, sizes=replaced(x.shape, axis, size))
+
+
+def _infer_concat(*parts: Spec, axis: int) -> Spec:
+    expect(parts, "at least one value", "none")
+    shape = parts[0].shape
+    check_axes((axis,), len(shape))
+    for part in parts:
+        fits = part.ndim == len(shape) and dims.shapes_may_equal(
+            replaced(part.shape, axis, 0), replaced(shape, axis, 0)
+        )
+        expect(fits, f"shapes that differ only along axis {axis}", *parts)
+        shape = tuple(b if isinstance(a, Dim) and not isinstance(b, Dim) else a for a, b in zip(shape, part.shape))
+    return Spec(replaced(shape, axis, sum(part.shape[axis] for part in parts)), check_dtypes("bif", *parts))
+
+
+def _concat_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    axis = op.attrs["axis"]
+    sizes = [part.shape[axis] for part in op.operands]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [slice_axis(cotangents[0], axis, a, n) if want else None for a, n, want in zip(starts, sizes, wanted)]
+
+
+CONCAT = define(
+    "concat", "indexing", infer=_infer_concat, compute=lambda *parts, axis: np.concatenate(parts, axis),
+    gradient=_concat_gradient,
+)  # fmt: skip
+
+
+@public
+def concat(arrays: Sequence[Any], axis: int | None = 0) -> Any:
+    """The values joined along an existing axis; with `axis=None`, flattened first."""
+    arrays = list(arrays)
+    expect(arrays, "at least one value", "none")
+    parts = promote(*arrays)
+    if axis is None:
+        parts, axis = [with_shape(part, [part.size]) for part in parts], 0
+    return CONCAT(*parts, axis=as_axis(axis, parts[0].ndim))
+
+
+def _infer_windows(x: Spec, axes: Shape, sizes: Shape, strides: Shape, dilations: Shape) -> Spec:
+    check_axes(axes, x.ndim)
+    for numbers in (sizes, strides, dilations):
+        is_valid = (
+            type(numbers) is tuple and len(numbers) == len(axes) and all(type(n) is int and n > 0 for n in numbers)
+        )
+        expect(is_valid, f"{len(axes)} positive ints", numbers)
+    shape = x.shape
+    for axis, size, stride, dilation in zip(axes, sizes, strides, dilations):
+        room = x.shape[axis] - dilation * (size - 1) - 1
+        expect(isinstance(room, Dim) or room >= 0, f"an input that holds a window of {sizes}", x)
+        shape = replaced(shape, axis, room // stride + 1)
+    return Spec(shape + sizes, x.dtype)
+
+
+def _compute_windows(x: np.ndarray, axes: Shape, sizes: Shape, strides: Shape, dilations: Shape) -> np.ndarray:
+    shape = _infer_windows(Spec(x.shape, x.dtype), axes, sizes, strides, dilations).shape
+    outer = [step * (strides[axes.index(axis)] if axis in axes else 1) for axis, step in enumerate(x.strides)]
+    inner = [x.strides[axis] * dilation for axis, dilation in zip(axes, dilations)]
+    return np.lib.stride_tricks.as_strided(x, shape, outer + inner, writeable=False)
+
+
+# Sliding windows: each of `axes` counts positions, and one new trailing axis for each runs within the window.
+WINDOWS = define(
+    "windows", "view", infer=_infer_windows, compute=_compute_windows,
+    gradient=per_input(lambda g, out, x, sizes, **attrs: OVERLAP_ADD(g, shape=x.shape, **attrs)),
+)  # fmt: skip
+
+
+def _overlap_add_gradient(g: Any, out: Any, x: Any, shape: Shape, **attrs: Any) -> Any:
+    return WINDOWS(g, sizes=x.shape[len(shape) :], **attrs)
+
+
+@composite("overlap_add", gradient=per_input(_overlap_add_gradient))
+def OVERLAP_ADD(x: Any, shape: Shape, axes: Shape, strides: Shape, dilations: Shape) -> Any:
+    """The adjoint of `windows`: every window added back where it came from."""
+    rank = len(shape)
+    positions, sizes = x.shape[:rank], x.shape[rank:]
+    if sizes == strides and all(dilation == 1 for dilation in dilations):  # the windows tile the input
+        order = [i for axis in range(rank) for i in ([axis, rank + axes.index(axis)] if axis in axes else [axis])]
+        tiled = tuple(n * (sizes[axes.index(axis)] if axis in axes else 1) for axis, n in enumerate(positions))
+        x = RESHAPE(TRANSPOSE(x, axes=tuple(order)), shape=tiled)
+        return x if tiled == shape else UNSLICE(x, starts=(0,) * rank, steps=(1,) * rank, shape=shape)
+    for axis, stride, dilation in reversed(list(zip(axes, strides, dilations))):
+        inner, parts = x.shape[:-1], []
+        for k in range(x.shape[-1]):
+            starts, steps = replaced((0,) * len(inner), axis, k * dilation), replaced((1,) * len(inner), axis, stride)
+            column = RESHAPE(slice_axis(x, len(inner), k, 1), shape=inner)
+            parts.append(UNSLICE(column, starts=starts, steps=steps, shape=replaced(inner, axis, shape[axis])))
+        x = FUNCTIONS["add_n"](parts)
+    return x
