@@ -81,6 +81,8 @@ class ReverseWalk:
                 self.add(operand.primary, grad)
 
     def differentiate(self, op: Any, cotangents: list[Any], wanted: list[bool]) -> Sequence[Any]:
+        if hasattr(op, "recall"):  # an eager op keeps its values apart from its links
+            op = op.recall()
         definition = op.definition
         if definition.gradient is not None:
             return definition.gradient(op, cotangents, wanted)
@@ -121,7 +123,8 @@ def pull_back(
     """A gradient rule from a forward function: record it again, walk it back, and drop what is left unused."""
     block, first = context.block, next(serials)
     start = 0 if block is None else len(block.ops)
-    outputs = function(*operands)
+    with using(is_grad_enabled=True):
+        outputs = function(*operands)
     # A value that is passed twice gets its whole gradient at its first place.
     places = {operands[i].primary: i for i in reversed(range(len(operands))) if wanted[i]}
     seeded = [(y, g) for y, g in zip(outputs, cotangents, strict=True) if g is not None]

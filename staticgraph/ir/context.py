@@ -20,9 +20,16 @@ class Context(threading.local):
     origin: Origin | None = None  # set while ops are recorded on another op's behalf
     reads_latest = True  # off while ops are replayed or differentiated: they keep the state that they read
     rewrite: Callable[..., Any] | None = None  # a pass that sees each op before it is recorded
+    is_grad_enabled = True  # off under `no_grad`
+    is_unguarded = False  # the block is that of an op's Variables, and no guard's
+    tracer: Any = None  # set while `to_static` traces
 
 
 context = Context()
+_AFRESH = {
+    "origin": None, "reads_latest": True, "rewrite": None, "is_grad_enabled": True, "is_unguarded": False,
+    "tracer": None,
+}  # fmt: skip
 
 
 class using:
@@ -44,7 +51,38 @@ class using:
 
 def entering(program: Program, **fields: Any) -> using:
     """Record into the global block of `program`, free of any pass or backward walk under way."""
-    return using(**{"block": program.global_block(), "origin": None, "reads_latest": True, "rewrite": None} | fields)
+    return using(**{"block": program.global_block(), **_AFRESH, **fields})
+
+
+def eagerly() -> using:
+    """Run ops now, even while `to_static` traces."""
+    return using(block=None, **_AFRESH)
+
+
+class Watched:
+    """An attribute, such as a layer's mode, that a converted function's program depends on.
+
+    `to_static` traces again when one that it read has changed, and repeats the writes that it saw.
+    """
+
+    def __init__(self, default: Any) -> None:
+        self.default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, holder: Any, owner: type | None = None) -> Any:
+        if holder is None:
+            return self
+        value = holder.__dict__.get(self.name, self.default)
+        if context.tracer is not None:
+            context.tracer.note_read(holder, self.name, value)
+        return value
+
+    def __set__(self, holder: Any, value: Any) -> None:
+        if context.tracer is not None:
+            context.tracer.note_write(holder, self.name, value)
+        holder.__dict__[self.name] = value
 
 
 class _Defaults:

@@ -97,6 +97,14 @@ class Value:
     def transpose(self, *axes: Any) -> Any:
         return FUNCTIONS["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
+    def detach(self) -> Any:
+        """The same value, cut off from the graph."""
+        return FUNCTIONS["stop_gradient"](self)
+
+    def backward(self, grad_tensor: Any = None, retain_graph: bool = False) -> None:
+        """Add the gradient of this value's sum, weighted by `grad_tensor`, to each leaf's `grad`. Not for programs."""
+        FUNCTIONS["backward"]([self], None if grad_tensor is None else [grad_tensor], retain_graph)
+
     def __len__(self) -> int:
         if not self.shape:
             raise InvalidTypeError("a 0-d value has no length")

@@ -15,6 +15,7 @@ from staticgraph.ops.registry import OpDef, lookup
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_NESTS = (tuple, list, dict)
 
 
 class EagerMode(Protocol):
@@ -23,6 +24,9 @@ class EagerMode(Protocol):
 
     def to_variable(self, tensor: Any, block: Block) -> Variable:
         """What a Tensor stands for in the program being recorded."""
+
+    def create_slot(self, kind: str, value: Any, name: str | None, stem: str) -> Any:
+        """A persistable Tensor that starts as `value`."""
 
 
 class Hooks:
@@ -35,8 +39,12 @@ def apply(
     """The outputs of an op on Values. An absent optional operand is None."""
     if context.rewrite is not None:
         return context.rewrite(definition, operands, attrs, blocks)
-    block = context.block or current_block() or block_of(operands)
+    block = current_block()
     if block is None:
+        for operand in operands:
+            if type(operand) is Variable:
+                with using(block=block_of(operands), is_unguarded=True):
+                    return apply(definition, operands, attrs, blocks)
         return Hooks.eager.apply(definition, operands, attrs)
     return record(block, definition, operands, attrs, blocks)
 
@@ -53,6 +61,9 @@ def record(
     elif definition.kind == "state":
         slot = outputs[0].alias_of = outputs[0].op.operands[0].primary
         block.program.latest[slot] = outputs[0]
+    elif not context.is_grad_enabled:
+        for output in outputs:
+            output.stop_gradient = True
     return outputs
 
 
@@ -96,7 +107,7 @@ def block_of(items: Iterable[Any]) -> Block | None:
     for item in items:
         if type(item) is Variable:
             block: Block | None = item.block.program.global_block()
-        elif isinstance(item, tuple | list | dict):
+        elif isinstance(item, _NESTS):
             block = block_of(item.values() if isinstance(item, dict) else item)
         else:
             continue
@@ -118,7 +129,7 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
             if context.block is None:
                 block = block_of((*args, *kwargs.values()) if kwargs else args) or current_block()
                 if block is not None:
-                    with using(block=block):
+                    with using(block=block, is_unguarded=current_block() is None):
                         return function(*args, **kwargs)
             return function(*args, **kwargs)
         except Error as error:

@@ -8,13 +8,13 @@ import numpy as np
 
 from staticgraph.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.ir import dims
-from staticgraph.ir.context import context, default_main_program, entering, startup_of
+from staticgraph.ir.context import context, current_block, default_main_program, eagerly, entering, startup_of
 from staticgraph.ir.dtypes import as_dtype, bool_
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.names import check_user_name
 from staticgraph.ir.program import Program
 from staticgraph.ir.value import Spec, Value
-from staticgraph.ops.apply import public, resolve
+from staticgraph.ops.apply import Hooks, public, resolve
 from staticgraph.ops.elementwise import ASSIGN
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_value, check_dtypes, to_array
@@ -57,16 +57,27 @@ def data(name: str, shape: Any, dtype: Any = "float32") -> Variable:
     return declare(default_main_program(), name, Spec(dims.check_shape(tuple(sizes)), as_dtype(dtype)), "data")
 
 
-def create_slot(kind: str, shape: Any, dtype: Any, name: str | None, initializer: Any, stem: str) -> Variable:
-    """Declare a parameter or other state, and record its initialisation in the startup program.
+def _initial_value(initializer: Any, spec: Spec) -> Any:
+    value = initializer(spec.shape, spec.dtype) if callable(initializer) else to_array(initializer, spec.dtype)
+    expect(value.shape in ((), spec.shape), f"an initial value of shape {dims.format_shape(spec.shape)}", value.shape)
+    return spread(as_value(value, spec.dtype), spec.shape)
 
+
+def create_slot(kind: str, shape: Any, dtype: Any, name: str | None, initializer: Any, stem: str) -> Any:
+    """Make a parameter or other state.
+
+    In a program it is a Variable that the startup program initialises. Eagerly, and while `to_static` traces,
+    it is a persistable Tensor.
     `initializer` is a number, an array, or a function of (shape, dtype) that is written in ops.
     Without a name, one is generated from `stem`.
     """
-    main = default_main_program()
-    startup = startup_of(main)
     spec = Spec(dims.check_shape(dims.as_shape(shape)), as_dtype(dtype))
     expect(dims.is_static(spec.shape), "a fixed shape", spec)
+    if current_block() is None or context.tracer is not None:
+        with eagerly():
+            return Hooks.eager.create_slot(kind, _initial_value(initializer, spec), name, stem)
+    main = default_main_program()
+    startup = startup_of(main)
     is_generated = name is None
     name = (
         main.fresh_name(f"{context.scope}/{stem}" if context.scope else stem) if name is None else check_user_name(name)
@@ -80,13 +91,7 @@ def create_slot(kind: str, shape: Any, dtype: Any, name: str | None, initializer
         )
     if twin is None or not twin.persistable:  # otherwise the two programs share the slot by name
         with entering(startup, role="forward"):
-            value = initializer(spec.shape, spec.dtype) if callable(initializer) else to_array(initializer, spec.dtype)
-            expect(
-                value.shape in ((), spec.shape),
-                f"an initial value of shape {dims.format_shape(spec.shape)}",
-                value.shape,
-            )
-            value = spread(as_value(value, spec.dtype), spec.shape)
+            value = _initial_value(initializer, spec)
             twin = declare(startup, name, spec, kind)
             twin.has_generated_name = is_generated
             UPDATE(twin, value)
@@ -105,8 +110,8 @@ def _default_initializer(shape: dims.Shape, dtype: np.dtype) -> Any:
 @public
 def create_parameter(
     shape: Any, dtype: Any = "float32", name: str | None = None, initializer: Any = None, trainable: bool = True
-) -> Variable:
-    """Declare a parameter, which the startup program initialises.
+) -> Any:
+    """Declare a parameter, which the startup program initialises. Outside any program it is an eager Tensor.
 
     `initializer` is an array, a number or one of `nn.initializer`; by default Xavier-uniform, or zeros for a vector.
     """
@@ -116,10 +121,11 @@ def create_parameter(
     return parameter
 
 
-def create_state(name: str, shape: Any, dtype: Any, initial: Any = 0) -> Variable:
+def create_state(name: str | None, shape: Any, dtype: Any, initial: Any = 0, stem: str = "state") -> Any:
     """Declare state that is no parameter. The startup program resets it, and it also starts by itself on first use."""
-    state = create_slot("state", shape, dtype, name, initial, "state")
-    state.initial = to_array(initial, state.dtype)
+    state = create_slot("state", shape, dtype, name, initial, stem)
+    if type(state) is Variable:
+        state.initial = to_array(initial, state.dtype)
     return state
 
 
@@ -128,6 +134,7 @@ def assign(x: Any, output: Any = None) -> Any:
     """A copy of `x`; or, with a parameter as `output`, a state update that later ops see.
 
     An update returns the parameter's new value, which `Executor.run` takes in `updates=`.
+    Eagerly, `output` is a Tensor, which changes in place. No gradient flows through an update.
     """
     if output is None:
         return ASSIGN(as_value(x))
@@ -135,8 +142,7 @@ def assign(x: Any, output: Any = None) -> Any:
     if block is None:
         if not isinstance(output, Value):
             raise InvalidTypeError(f"expected a parameter or a Tensor as the output, got {type(output).__name__}")
-        output[...] = x  # type: ignore[index]
-        return output
+        return output.set_value(x)  # type: ignore[attr-defined]
     slot = resolve(output, block).primary
     if not slot.persistable:
         raise InvalidValueError(f"expected a parameter as the output, got {slot.name!r}; Variables are written once")

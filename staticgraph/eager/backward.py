@@ -1,0 +1,235 @@
+"""Backward passes from Tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.autodiff.backward import as_list, as_seed, gradients
+from staticgraph.autodiff.rows import RowSparse
+from staticgraph.autodiff.walk import ReverseWalk, ancestors
+from staticgraph.eager.tensor import Tensor
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError
+from staticgraph.ir.context import context, using
+from staticgraph.ir.dims import format_shape
+from staticgraph.ir.value import Value
+from staticgraph.ops.apply import public
+from staticgraph.ops.elementwise import STOP_GRADIENT
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_value
+from staticgraph.ops.views import with_shape
+
+
+class no_grad(contextlib.ContextDecorator):
+    """Within it, on this thread, results have `stop_gradient=True` and no graph is kept. Also a decorator.
+
+    >>> with sg.no_grad():
+    ...     scores = model(x)
+    """
+
+    def __init__(self) -> None:
+        self._before: list[bool] = []
+
+    def _recreate_cm(self) -> no_grad:
+        return no_grad()
+
+    def __enter__(self) -> None:
+        self._before.append(context.is_grad_enabled)
+        context.is_grad_enabled = False
+
+    def __exit__(self, *_: object) -> None:
+        context.is_grad_enabled = self._before.pop()
+
+
+def accumulate(total: Any, part: Any) -> Any:
+    """The sum of two gradients, either of which may be None or row-sparse."""
+    if total is None or part is None:
+        return part if total is None else total
+    return part + total if isinstance(part, RowSparse) else total + part
+
+
+class HookedWalk(ReverseWalk):
+    """Calls hooks, and can leave the gradients of sparse embeddings as rows. `kept` gets the retained gradients."""
+
+    def __init__(self, sources: Iterable[Any], blocked: Collection[Any] = frozenset(), sparse: bool = False) -> None:
+        super().__init__(sources, blocked)
+        self.keeps_rows = sparse
+        self.rows: dict[Any, Any] = {}
+        self.kept: dict[Any, Any] = {}
+
+    def notes(self, value: Any) -> Any:
+        """What has the value's `hooks` and `keeps_grad`."""
+        return value
+
+    def step(self, op: Any, cotangents: list[Any], wanted: list[bool]) -> None:
+        if self.keeps_rows and op.definition.name == "embedding" and op.attrs.get("sparse") and wanted[1]:
+            table = op.operands[1].primary
+            if table.op is None and not self.notes(table).hooks:
+                self.rows[table] = accumulate(self.rows.get(table), self.touched_rows(op, cotangents[0]))
+                return
+        super().step(op, cotangents, wanted)
+
+    def touched_rows(self, op: Any, cotangent: Any) -> RowSparse:
+        ids, table = op.operands
+        rows = with_shape(cotangent, (ids.size, *table.shape[1:]))
+        return RowSparse(as_value(with_shape(ids, (ids.size,)), np.dtype("int64")), rows, table.shape)
+
+    def total(self, value: Any) -> Any:
+        total = super().total(value)
+        if self.rows:
+            total = accumulate(total, self.rows.pop(value, None))
+        if total is not None:
+            notes = self.notes(value)
+            for hook in notes.hooks:
+                total = _call_hook(hook, total)
+            if notes.keeps_grad:
+                self.kept[value] = total
+        return total
+
+
+def _call_hook(hook: Callable[[Any], Any], grad: Any) -> Any:
+    grad = grad.to_dense() if isinstance(grad, RowSparse) else grad
+    grad = Tensor(grad.share(), grad.vertex) if type(grad) is Tensor else grad  # other values may have the same one
+    result = hook(grad)
+    if result is None:
+        return grad
+    result = as_value(result, grad.dtype)
+    expect(result.shape == grad.shape, f"a hook to return shape {format_shape(grad.shape)}", result)
+    return result
+
+
+class EagerWalk(HookedWalk):
+    """The walk over eager ops. With no graph to create, rules run as their kernels' flattened routines."""
+
+    def differentiate_targets(self, targets: Sequence[Any], seeds: Sequence[Any], retain: bool, create: bool) -> Any:
+        self.retains = retain
+        with using(is_grad_enabled=create):
+            return self.run(targets, seeds)
+
+    def find_path(self, targets: Sequence[Any]) -> tuple[list[Any], set[Any]]:
+        path, active = super().find_path(targets)
+        for node in path:
+            if node.arrays is None and not active.isdisjoint(node.outputs):
+                node.check_alive()
+        return path, active
+
+    def enter(self, op: Any) -> None:
+        pass
+
+    def seed(self, target: Any, seed: Any) -> None:
+        self.add(target, Tensor(np.ones(target.shape, target.dtype)) if seed is None else seed)
+
+    def step(self, op: Any, cotangents: list[Any], wanted: list[bool]) -> None:
+        super().step(op, cotangents, wanted)
+        if not self.retains:
+            op.free()
+
+    def touched_rows(self, op: Any, cotangent: Any) -> RowSparse:
+        return super().touched_rows(op.recall(), cotangent)
+
+    def differentiate(self, op: Any, cotangents: list[Any], wanted: list[bool]) -> Sequence[Any]:
+        if op.kernel is not None and not context.is_grad_enabled:
+            grads = _run_rule(op, cotangents, wanted)
+            if grads is not None:
+                return [None if grad is None else Tensor(grad) for grad in grads]
+        return super().differentiate(op, cotangents, wanted)
+
+
+@np.errstate(all="ignore")
+def _run_rule(op: Any, cotangents: list[Any], wanted: list[bool]) -> list[Any] | None:
+    routine = op.kernel.gradient(tuple([g is not None for g in cotangents]), tuple(wanted))
+    return routine and routine(*op.arrays, *op.results, *[None if g is None else g.share() for g in cotangents])
+
+
+def _values(items: Any, what: str) -> list[Any]:
+    values = as_list(items)
+    for value in values:
+        if not isinstance(value, Value) or value.dtype.kind != "f":
+            got = value.dtype if isinstance(value, Value) else type(value).__name__
+            raise InvalidTypeError(f"expected float Tensors for {what}, got {got}")
+    return values
+
+
+def _seeds(seeds: Any, targets: Sequence[Any]) -> list[Any]:
+    if seeds is None:
+        return [None] * len(targets)
+    seeds = as_list(seeds)
+    if len(targets) == 1 and targets[0].ndim and all(isinstance(seed, int | float) for seed in seeds):
+        seeds = [seeds]
+    expect(len(seeds) == len(targets), f"{len(targets)} seeds", len(seeds))
+    return list(map(as_seed, seeds, targets))
+
+
+def _detached(grad: Any) -> Any:
+    return grad if isinstance(grad, RowSparse) else Tensor(grad.share())
+
+
+@public
+def backward(tensors: Any, grad_tensors: Any = None, retain_graph: bool = False) -> None:
+    """Add the gradient of the sum of `tensors`, weighted by `grad_tensors`, to the `grad` of each leaf.
+
+    The graph is then freed, unless `retain_graph` is set. A pass that raises changes no `grad`.
+
+    >>> sg.autograd.backward([y, z], [None, seed])
+    """
+    targets = _values(tensors, "the targets")
+    seeds = _seeds(grad_tensors, targets)
+    if context.tracer is not None:
+        context.tracer.backward(targets, seeds)
+    elif context.block is not None:
+        raise InvalidTypeError("expected eager Tensors; in a program use sg.append_backward or sg.gradients")
+    elif all(target.stop_gradient for target in targets):
+        raise InvalidStateError(
+            "nothing here takes a gradient: every input has stop_gradient=True, or it was computed under no_grad"
+        )
+    else:
+        propagate(targets, seeds, retain_graph)
+
+
+def propagate(targets: Sequence[Any], seeds: Sequence[Any], retain_graph: bool) -> None:
+    reached = [target.primary for target in targets] + [x for op in ancestors(targets) for x in op.operands]
+    leaves = dict.fromkeys([x for x in reached if x is not None and x.op is None and not x.stop_gradient])
+    walk = EagerWalk(leaves, sparse=True)
+    walk.differentiate_targets(targets, seeds, retain_graph, create=False)
+    for vertex, total in walk.kept.items():
+        vertex.grad = accumulate(vertex.grad, _detached(total))
+
+
+@public
+def grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    allow_unused: bool = False,
+    no_grad_vars: Any = None,
+) -> list[Any]:
+    """The gradient of the sum of `outputs` for each input, as a list. No Tensor's `grad` changes.
+
+    With `create_graph` the results can be differentiated again, and the graph is retained by default. An input
+    that the outputs do not depend on is an error, or gets None with `allow_unused`.
+
+    >>> (slope,) = sg.grad(sg.tanh(x), x, create_graph=True)
+    """
+    targets, sources = _values(outputs, "outputs"), _values(inputs, "inputs")
+    seeds, blocked = _seeds(grad_outputs, targets), _values(no_grad_vars, "no_grad_vars")
+    if context.block is not None:
+        if context.tracer is not None:
+            grads = context.tracer.grad(targets, sources, seeds, blocked)
+        else:
+            grads = gradients(targets, sources, seeds, blocked)
+        grads = grads if create_graph else [None if g is None else STOP_GRADIENT(g) for g in grads]
+    else:
+        walk = EagerWalk(sources, {value.primary for value in blocked})
+        retain = create_graph if retain_graph is None else retain_graph
+        grads = walk.differentiate_targets(targets, seeds, retain, bool(create_graph))
+        grads = [None if g is None else Tensor(g.share(), g.vertex if create_graph else None) for g in grads]
+    for place, (source, found) in enumerate(zip(sources, grads)):
+        if found is None and not allow_unused:
+            why = "has stop_gradient=True" if source.stop_gradient else "is not used to compute the outputs"
+            raise InvalidValueError(f"input {place} {why}; pass allow_unused=True to get None for it")
+    return grads

@@ -1,0 +1,146 @@
+"""An op for given attrs and operand types, checked once and reduced to plain NumPy calls.
+
+A composite's body and an op's gradient rule are traced once and flattened to primitives, so that later calls
+skip the checks and conversions of the public functions. The arithmetic is the same as op by op.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.autodiff.walk import ReverseWalk
+from staticgraph.eager.graph import Call
+from staticgraph.ir.context import entering
+from staticgraph.ir.graph import Block, Variable
+from staticgraph.ir.program import Program
+from staticgraph.ir.value import Spec
+from staticgraph.ops.apply import localize
+from staticgraph.ops.inference import infer
+from staticgraph.ops.registry import OpDef
+
+Routine = Callable[..., Any]
+MAX_KERNELS = 4096
+_MAX_FOLDED_SIZE = 4096
+
+
+class _NotFlatError(Exception):
+    """The traced ops need more than NumPy calls in a row."""
+
+
+class _Flattener:
+    """Writes a Python function with one line per primitive. Only names made here appear in its text."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, Any] = {"asarray": np.asarray, "none": None}
+        self.steps: list[tuple[str, str, list[str]]] = []
+        self.count = 0
+
+    def fresh(self) -> str:
+        self.count += 1
+        return f"v{self.count}"
+
+    def hold(self, item: Any) -> str:
+        self.known[name := self.fresh()] = item
+        return name
+
+    def call(self, function: Callable[..., Sequence[Any]], specs: Sequence[Any], names: Sequence[str]) -> list[str]:
+        block = Block(program := Program())
+        with entering(program, block=block):
+            arguments = [spec and block.add_argument(spec) for spec in specs]
+            outputs = [None if output is None else localize(output, block) for output in function(*arguments)]
+        block.remove_unused(outputs)  # type: ignore[arg-type]
+        local: dict[Variable | None, str] = {**dict(zip(arguments, names)), None: "none"}
+        for op in block.ops:
+            operands = [local[operand] for operand in op.operands]
+            if op.blocks or op.definition.kind == "callback":
+                raise _NotFlatError
+            if op.definition.body is None:
+                local[op.outputs[0]] = self.primitive(op.definition, operands, op.attrs, op.outputs[0])
+            else:
+                inner = self.call(body_of(op.definition, op.attrs), specs_of(op.operands), operands)
+                local.update(zip(op.outputs, inner))
+        return [local[output] for output in outputs]
+
+    def primitive(self, definition: OpDef, operands: list[str], attrs: Mapping[str, Any], output: Variable) -> str:
+        if definition.name in ("assign", "stop_gradient"):
+            return operands[0]
+        if definition.name == "train_mode":
+            return self.hold(np.array(True))
+        if definition.compute is None:
+            raise _NotFlatError
+        compute = functools.partial(definition.compute, **attrs) if attrs else definition.compute
+        if all(name in self.known for name in operands) and output.size <= _MAX_FOLDED_SIZE and not definition.may_fail:
+            return self.hold(np.asarray(compute(*(self.known[name] for name in operands))))
+        call = f"{self.hold(compute)}({', '.join(operands)})"
+        self.steps.append((name := self.fresh(), call if output.shape else f"asarray({call})", operands))
+        return name
+
+    def finish(self, arguments: Sequence[str], results: Sequence[str]) -> Routine:
+        lines, seen = [f"return [{', '.join(results)}]"], {*results, *self.known}
+        for name, call, operands in reversed(self.steps):
+            if name in seen:
+                if last_used := set(operands) - seen:
+                    lines.append(f"del {', '.join(sorted(last_used))}")
+                lines.append(f"{name} = {call}")
+                seen.update(operands)
+        exec("\n    ".join([f"def routine({', '.join(arguments)}):", *reversed(lines)]), self.known)
+        return self.known.pop("routine")
+
+
+def flatten(function: Callable[..., Sequence[Any]], specs: Sequence[Spec | None]) -> Routine | None:
+    """`function`, which is written in ops, as one on arrays; None if it holds control flow or a callback."""
+    flattener = _Flattener()
+    arguments = [flattener.fresh() for _ in specs]
+    try:
+        return flattener.finish(arguments, flattener.call(function, specs, arguments))
+    except _NotFlatError:
+        return None
+
+
+def body_of(definition: OpDef, attrs: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
+    def body(*operands: Any) -> Sequence[Any]:
+        assert definition.body is not None
+        outputs = definition.body(*operands, **attrs)
+        return outputs if definition.has_many_outputs else [outputs]
+
+    return body
+
+
+def specs_of(values: Sequence[Any]) -> list[Spec | None]:
+    return [None if value is None else value.spec for value in values]
+
+
+class Kernel:
+    """`run` maps the operands' arrays to a list of results. It is None for a composite that cannot be flattened."""
+
+    __slots__ = ("definition", "attrs", "specs", "results", "run", "gradients")
+
+    def __init__(self, definition: OpDef, operands: Sequence[Any], attrs: Mapping[str, Any]) -> None:
+        self.definition, self.attrs, self.specs = definition, attrs, specs_of(operands)
+        self.results = infer(definition, operands, attrs)
+        self.gradients: dict[Hashable, Routine | None] = {}
+        self.run: Routine | None
+        if definition.body is not None:
+            self.run = flatten(body_of(definition, attrs), self.specs)
+        else:
+            compute: Any = definition.compute
+            self.run = lambda *arrays: [np.asarray(compute(*arrays, **attrs))]
+
+    def gradient(self, present: tuple[bool, ...], wanted: tuple[bool, ...]) -> Routine | None:
+        """From the arrays of the operands, outputs and cotangents to the wanted gradients."""
+        key = (present, wanted)
+        if key not in self.gradients:
+            a, b = len(self.specs), len(self.specs) + len(self.results)
+
+            def rule(*values: Any) -> list[Any]:
+                call = Call(self.definition, list(values[:a]), list(values[a:b]), self.attrs)
+                grads = ReverseWalk([]).differentiate(call, list(values[b:]), list(wanted))
+                return [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
+
+            cotangents = [spec if is_present else None for spec, is_present in zip(self.results, present)]
+            self.gradients[key] = flatten(rule, [*self.specs, *self.results, *cotangents])
+        return self.gradients[key]

@@ -1,0 +1,308 @@
+"""The eager Tensor."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.autodiff.rows import RowSparse
+from staticgraph.eager.graph import Vertex
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError
+from staticgraph.ir.context import context, current_block
+from staticgraph.ir.dims import format_shape
+from staticgraph.ir.dtypes import DTYPES, as_dtype
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.value import FUNCTIONS, Value
+from staticgraph.ops.apply import public
+from staticgraph.ops.elementwise import STOP_GRADIENT
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_value, constant, to_array
+from staticgraph.ops.views import spread
+
+_CANONICAL = {dtype: dtype for dtype in DTYPES}
+_name_counts: dict[str, Any] = collections.defaultdict(itertools.count)
+
+
+def generate_name(stem: str) -> str:
+    """A name that no other Tensor has, and that no program generates."""
+    return f"eager/{stem}_{next(_name_counts[stem])}"
+
+
+class HookHandle:
+    """What `register_hook` returns."""
+
+    def __init__(self, holder: Any, hook: Callable[[Any], Any]) -> None:
+        if not callable(hook):
+            raise InvalidTypeError(f"register_hook: expected a function, got {type(hook).__name__}")
+        self._holder, self._hook = holder, lambda grad: hook(grad)  # its own object, should `hook` be added twice
+        holder.hooks += (self._hook,)
+
+    def remove(self) -> None:
+        """Stop calling the hook."""
+        self._holder.hooks = tuple(hook for hook in self._holder.hooks if hook is not self._hook)
+
+
+def _augmented(name: str) -> Callable[..., Any]:
+    def method(self: Tensor, other: Any) -> Any:
+        result = FUNCTIONS[name](self, other)
+        is_trained = self.is_leaf and not self.stop_gradient
+        in_place = not context.is_grad_enabled if is_trained else self.persistable
+        return FUNCTIONS["assign"](result, self) if in_place else result
+
+    return method
+
+
+class Tensor(Value):
+    """A value that is computed now. `to_tensor` makes one, and every op takes and returns them.
+
+    >>> x = sg.to_tensor([1.0, 2.0], stop_gradient=False)
+    >>> (x * x).sum().backward()
+    >>> x.grad.numpy()
+    array([2., 4.], dtype=float32)
+    """
+
+    # An array is never written while anything else may hold it: a change in place swaps the array. Only a
+    # converted function writes into one, and only while `is_sole_owner` says that nobody has read it since.
+    __slots__ = ("array", "shape", "dtype", "vertex", "is_sole_owner", "kind", "name", "__weakref__")
+
+    def __init__(self, array: np.ndarray, vertex: Vertex | None = None) -> None:
+        try:
+            self.dtype = _CANONICAL[array.dtype]
+        except (AttributeError, KeyError):
+            raise InvalidTypeError(f"Tensor: make one with sg.to_tensor, got {array!r:.80}") from None
+        self.array, self.shape, self.vertex = array, array.shape, vertex
+        self.is_sole_owner = False
+        self.kind = "result"  # or "parameter" or "state", as for a Variable
+        self.name: str | None = None
+
+    def share(self) -> np.ndarray:
+        """The array, which will never change."""
+        self.is_sole_owner = False
+        return self.array
+
+    @property
+    def primary(self) -> Any:
+        return self if self.vertex is None else self.vertex
+
+    @property
+    def op(self) -> Any:  # type: ignore[override]
+        return None if self.vertex is None else self.vertex.op
+
+    @property
+    def persistable(self) -> bool:
+        return self.kind != "result"
+
+    @property
+    def stop_gradient(self) -> bool:  # type: ignore[override]
+        """Whether no gradient flows to or through this Tensor."""
+        return self.vertex is None or self.vertex.stop_gradient
+
+    @stop_gradient.setter
+    def stop_gradient(self, stop: bool) -> None:
+        if not stop and self.dtype.kind != "f":
+            raise InvalidTypeError(f"stop_gradient: expected a float Tensor to take a gradient, got {self.dtype}")
+        if context.tracer is not None:
+            context.tracer.set_stop_gradient(self, bool(stop))
+        if self.vertex is not None or not stop:
+            self.own_vertex().stop_gradient = bool(stop)
+
+    @property
+    def trainable(self) -> bool:
+        return self.kind == "parameter" and not self.stop_gradient
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self.stop_gradient = not trainable
+
+    def own_vertex(self) -> Vertex:
+        if self.vertex is None:
+            self.vertex = Vertex(self.shape, self.dtype, None)
+            self.vertex.stop_gradient = True
+        return self.vertex
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether no recorded op made this Tensor. `backward` fills the `grad` of leaves."""
+        return self.op is None
+
+    @property
+    def grad(self) -> Any:
+        """The sum of the gradients since `clear_grad`: None, a Tensor, or the `RowSparse` of a sparse embedding."""
+        if context.tracer is not None:
+            return context.tracer.read_grad(self)
+        return None if self.vertex is None else self.vertex.grad
+
+    @grad.setter
+    def grad(self, grad: Any) -> None:
+        if grad is not None:
+            grad = grad if isinstance(grad, RowSparse) else as_value(grad, self.dtype)
+            expect(grad.shape == self.shape, f"a gradient of shape {format_shape(self.shape)}", grad)
+        if context.tracer is not None:
+            context.tracer.write_grad(self, grad)
+        elif grad is not None or self.vertex is not None:
+            self.own_vertex().grad = grad
+
+    def clear_grad(self) -> None:
+        """Set `grad` back to None."""
+        self.grad = None
+
+    def retain_grads(self) -> None:
+        """Have `backward` fill `grad` though this is no leaf."""
+        self._vertex_for("retain_grads").keeps_grad = True
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> HookHandle:
+        """Call `hook(gradient)` once a backward pass has summed it. What it returns, unless None, replaces it."""
+        if context.tracer is not None:
+            return context.tracer.register_hook(self, hook)
+        return HookHandle(self._vertex_for("register_hook"), hook)
+
+    def _vertex_for(self, method: str) -> Vertex:
+        if self.stop_gradient:
+            raise InvalidStateError(f"{method}: this Tensor has stop_gradient=True, so it gets no gradient")
+        return self.own_vertex()
+
+    def set_value(self, value: Any) -> Tensor:
+        """Take a new value, through which no gradient flows. `sg.assign(value, output=tensor)` does the same."""
+        if context.tracer is not None:
+            FUNCTIONS["assign"](value, self)
+            return self
+        if type(value) is Tensor:
+            if value.dtype is not self.dtype:
+                raise InvalidTypeError(f"expected a value of {self.dtype}, got {value.dtype}")
+            array = value.share()
+        else:
+            array = to_array(value, self.dtype)
+            array = array if array.ndim else np.broadcast_to(array, self.shape)
+        if array.shape != self.shape:
+            raise InvalidValueError(
+                f"expected a value of shape {format_shape(self.shape)}, got {format_shape(array.shape)}"
+            )
+        self.array, self.is_sole_owner = array, False
+        if self.op is not None:
+            self.vertex = None
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        is_trained = self.is_leaf and not self.stop_gradient
+        if is_trained and context.is_grad_enabled:
+            raise InvalidStateError("a leaf that takes a gradient may be changed in place only under sg.no_grad()")
+        changed = with_item(self, index, value)
+        if is_trained or self.persistable or type(changed) is Variable:
+            FUNCTIONS["assign"](changed, self)
+            return
+        if changed.vertex is not None and self.op is not None:
+            changed.vertex.keeps_grad = self.own_vertex().keeps_grad
+        self.array, self.vertex, self.is_sole_owner = changed.share(), changed.vertex, False
+
+    __iadd__, __isub__ = _augmented("add"), _augmented("subtract")
+    __imul__, __itruediv__ = _augmented("multiply"), _augmented("divide")
+
+    def _read(self) -> np.ndarray:
+        if context.tracer is not None:
+            raise InvalidStateError(
+                "to_static: a Tensor's value cannot be read while the function is traced, because later calls "
+                "would keep it; keep it a Tensor, or return it"
+            )
+        return self.array
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the value."""
+        return np.array(self._read(), order="C")
+
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        if self.array.size != 1:
+            raise InvalidValueError(f"expected a Tensor with one element, got {self.spec}")
+        return self._read().item()
+
+    def tolist(self) -> Any:
+        """The value as nested lists of Python numbers."""
+        return self._read().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is not False:
+            return np.array(self._read(), dtype, order="C")
+        view = np.asarray(self._read(), dtype, copy=False).view()
+        view.flags.writeable = self.is_sole_owner = False
+        return view
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)  # of a copy, since few consumers honour "read-only"
+
+    def __dlpack_device__(self) -> Any:
+        return self.array.__dlpack_device__()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.kind != "i" or self.shape:
+            raise InvalidTypeError(f"expected a 0-d int Tensor for an index or a size, got {self.spec}")
+        return self.item()
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else repr(self)
+
+    def __repr__(self) -> str:
+        values = np.array2string(self.array, separator=", ", prefix="Tensor(")
+        return f"Tensor({values}, {self.spec}{'' if self.stop_gradient else ', stop_gradient=False'})"
+
+    def __reduce__(self) -> Any:
+        return _rebuild, (self.numpy(), self.kind, self.name, self.stop_gradient)
+
+
+def _rebuild(array: np.ndarray, kind: str, name: str | None, stop_gradient: bool) -> Tensor:
+    """A copy is a leaf, and gets a generated name of its own."""
+    tensor = Tensor(array)
+    is_generated = name is not None and name.startswith("eager/")
+    tensor.name = generate_name(str(name).removeprefix("eager/").rpartition("_")[0]) if is_generated else name
+    tensor.kind = kind
+    if not stop_gradient:
+        tensor.own_vertex().stop_gradient = False
+    return tensor
+
+
+def with_item(x: Any, index: Any, value: Any) -> Any:
+    """What `x` is after `x[index] = value`."""
+    value = as_value(value, x.dtype)
+    if isinstance(index, Value | np.ndarray) and index.dtype.kind == "b" and not value.shape:
+        expect(index.shape == x.shape[: index.ndim], f"a mask for {x.spec}", format_shape(index.shape))
+        return FUNCTIONS["where"](index.reshape(index.shape + (1,) * (x.ndim - index.ndim)), value, x)
+    places = FUNCTIONS["arange"](x.size).reshape(x.shape)[index]
+    while value.ndim > places.ndim and value.shape[0] == 1:
+        value = value.reshape(value.shape[1:])
+    flat = FUNCTIONS["index_put"](x.reshape([x.size]), (places,), spread(value, places.shape))
+    return flat.reshape(x.shape)
+
+
+@public
+def to_tensor(data: Any, dtype: Any = None, stop_gradient: bool = True) -> Any:
+    """A leaf that holds a copy of `data`. An array keeps its dtype; Python floats become float32 and ints int64.
+
+    Where ops are being recorded it is a constant of the program.
+
+    >>> x = sg.to_tensor([1.0, 2.0], stop_gradient=False)
+    """
+    if isinstance(data, Value) or (isinstance(data, list | tuple) and any(isinstance(item, Value) for item in data)):
+        leaf = STOP_GRADIENT(as_value(data, None if dtype is None else as_dtype(dtype)))
+    else:
+        if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
+            data = np.from_dlpack(data)
+        is_eager = current_block() is None
+        leaf = Tensor(to_array(data, None if dtype is None else as_dtype(dtype))) if is_eager else constant(data, dtype)
+    if not stop_gradient:
+        leaf.stop_gradient = False
+    return leaf
+
+
+FUNCTIONS["wrap_array"] = Tensor
