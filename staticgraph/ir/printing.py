@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.graph import Block, Op, Variable
+from staticgraph.ir.graph import Block, Op, Origin, Variable
 
 
 def format_attr(value: Any) -> str:
@@ -17,6 +17,15 @@ def format_attr(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{','.join(map(format_attr, value))}]"
     return repr(value) if isinstance(value, str) else str(value)
+
+
+def describe_origin(origin: Origin) -> str:
+    """The user's op in words, as in "sqrt" or "the gradient of sqrt"."""
+    if origin.role == "optimize":
+        return f"the optimizer's {origin.op_type}"
+    if origin.role != "backward":
+        return origin.op_type
+    return f"the gradient of {origin.op_type}" + (f" (order {origin.order})" if origin.order > 1 else "")
 
 
 def _name(variable: Variable | None) -> str:

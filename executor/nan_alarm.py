@@ -1,0 +1,167 @@
+"""The few checks that let compiled code notice every new NaN and inf.
+
+Most primitives pass a non-finite value on, so one check stands for the whole chain before it. A check goes only
+after an op that can make such a value and that no checked op would pass it on from.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from staticgraph.executor.interpreter import Interpreter
+from staticgraph.ir.context import entering
+from staticgraph.ir.graph import Block, Op, Variable
+from staticgraph.ops.elementwise import ABS, EQUAL, LESS, LOGICAL_AND, LOGICAL_OR, NOT_EQUAL
+from staticgraph.ops.gathering import REQUIRE
+from staticgraph.ops.operands import CONSTANT, to_array
+from staticgraph.passes.lowering import Step
+
+ALARM = "check_nan met a NaN or an inf"
+
+# An op in neither table is taken to be able both to make non-finite values and to lose them.
+_PASSES_ON = frozenset(
+    "add subtract multiply negative abs floor ceil round sqrt log log1p log2 sin cos tan arcsin arccos sinh cosh cast "
+    "require reshape transpose broadcast_to unslice concat sum prod matmul".split()
+)
+_KEEPS_FINITE = frozenset(
+    "negative abs sign floor ceil round maximum minimum where require sin cos arctan arctan2 tanh erf sigmoid softplus "
+    "iota reshape transpose broadcast_to slice windows unslice concat gather max min cond scan while_loop".split()
+)
+
+
+class Habit(NamedTuple):
+    """What a value that is not always finite has held in healthy runs."""
+
+    has_nan: bool
+    is_made_here: bool  # from finite operands, inside a composite that ends finite
+
+
+def new_faults(op: Op, operands: Sequence[Any], result: np.ndarray) -> np.ndarray:
+    """Where a primitive made NaN from numbers, or inf from finite ones."""
+    is_nan, is_inf = np.isnan(result), np.isinf(result)
+    for operand in operands:
+        if operand is not None and operand.dtype.kind == "f":
+            had_nan, was_finite = np.isnan(operand), np.isfinite(operand)
+            if op.definition.kind != "pointwise":
+                had_nan, was_finite = had_nan.any(), was_finite.all()
+            is_nan, is_inf = is_nan & ~had_nan, is_inf & was_finite
+    return is_nan | is_inf
+
+
+def is_finite(array: np.ndarray) -> bool:
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+
+
+class Survey(Interpreter):
+    """Adds the non-finite values of a run to `habits`, by name: lowering a step again repeats its names."""
+
+    def __init__(self, step: Step, habits: Mapping[str, Habit]) -> None:
+        super().__init__(step)
+        self.habits = dict(habits)
+
+    def evaluate(self, op: Op, operands: list[Any]) -> Sequence[np.ndarray]:
+        for variable, operand in zip(op.operands, operands):
+            if variable is not None and variable.op is None and not is_finite(operand):
+                self.note(variable, operand, False)
+        results = super().evaluate(op, operands)
+        for variable, result in zip(op.outputs, results):
+            if not is_finite(result):
+                self.note(variable, result, bool(new_faults(op, operands, result).any()))
+        return results
+
+    def note(self, variable: Variable, array: np.ndarray, is_made_here: bool) -> None:
+        old = self.habits.get(variable.name, Habit(False, False))
+        self.habits[variable.name] = Habit(old.has_nan or bool(np.isnan(array).any()), old.is_made_here or is_made_here)
+
+
+def arm(step: Step, habits: Mapping[str, Habit]) -> None:
+    """Make the step fail with ALARM, before any state changes, when a value breaks its habit of being finite."""
+    for block in list(step.block.walk()):
+        leaving = step.results if block is step.block else []
+        checked = _insert_checks(block, _choose(block, leaving, habits), habits)
+        block.outputs = [checked.get(output, output) for output in block.outputs]
+        if block is step.block:
+            step.fetches = [checked.get(fetch, fetch) for fetch in step.fetches]
+            step.writes = {slot: checked.get(value, value) for slot, value in step.writes.items()}
+
+
+def _choose(block: Block, leaving: Sequence[Variable], habits: Mapping[str, Habit]) -> set[Variable]:
+    """The values to check. What leaves the step is watched too, for a NaN that was fed."""
+    chosen, covered, results = set(), set(), set(leaving)
+    for op in reversed(block.ops):
+        is_suspect = _can_make(op) or any(operand.name in habits for operand in op.inputs)
+        for output in op.outputs:
+            if output.dtype.kind != "f" or output.size == 0:
+                continue
+            habit = habits.get(output.name)
+            if habit is not None:
+                can_tell = op.definition.kind == "pointwise" or not habit.has_nan
+                if can_tell and not habit.is_made_here and (_can_make(op) or output in results):
+                    chosen.add(output)
+                continue
+            if output not in covered and (is_suspect or output in results):
+                chosen.add(output)
+                covered.add(output)
+            if output in covered:
+                covered.update(_passed_on(op))
+    return chosen
+
+
+def _can_make(op: Op) -> bool:
+    if op.type == "constant":  # it may be the folded result of a faulty op
+        return not is_finite(op.attrs["value"])
+    if op.type == "cast":
+        return op.operands[0].dtype.kind == "f" and op.operands[0].dtype.itemsize > op.outputs[0].dtype.itemsize
+    if op.type == "scatter":
+        return op.attrs["accumulate"]
+    return op.type not in _KEEPS_FINITE
+
+
+def _passed_on(op: Op) -> list[Variable]:
+    """The operands in which any NaN or inf makes some of the result non-finite."""
+    if op.type == "divide":
+        return op.operands[:1]
+    if op.type == "scatter" and op.attrs["accumulate"]:
+        return op.operands[:2]
+    return op.inputs if op.type in _PASSES_ON else []
+
+
+def _insert_checks(block: Block, chosen: set[Variable], habits: Mapping[str, Habit]) -> dict[Variable, Variable]:
+    """Every reader of a chosen value reads its check instead, so the two share a kernel and a buffer."""
+    checked: dict[Variable, Variable] = {}
+    ops = list(block.ops)
+    list.clear(block.ops)
+    for op in ops:
+        list.append(block.ops, op)
+        doubtful = [
+            (checked.get(operand, operand), habits[operand.name]) for operand in op.inputs if operand.name in habits
+        ]
+        list.__setitem__(op.operands, slice(None), [checked.get(operand, operand) for operand in op.operands])
+        for output in op.outputs:
+            if output in chosen:
+                with entering(block.program, block=block, origin=op.origin, reads_latest=False):
+                    holds = _excused(output, doubtful) if output.name in habits else _finite(output)
+                    checked[output] = REQUIRE(output, holds, message=ALARM)
+    return checked
+
+
+def _finite(x: Variable) -> Variable:
+    return LESS(ABS(x), CONSTANT(value=to_array(np.inf, x.dtype)))
+
+
+def _excused(x: Variable, doubtful: Sequence[tuple[Variable, Habit]]) -> Variable:
+    """Where x is finite, or only passes on what an operand held."""
+    assert x.op is not None
+    if x.op.definition.kind != "pointwise":
+        return EQUAL(x, x)
+    excuses = [_finite(x)]
+    for operand, habit in doubtful:
+        is_inf = EQUAL(ABS(operand), CONSTANT(value=to_array(np.inf, operand.dtype)))
+        excuses.append(LOGICAL_AND(is_inf, EQUAL(x, x)))
+        if habit.has_nan:
+            excuses.append(NOT_EQUAL(operand, operand))
+    return functools.reduce(LOGICAL_OR, excuses)
