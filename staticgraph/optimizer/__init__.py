@@ -1,1 +1,7 @@
-"""Optimizers."""
+"""Optimizers: `minimize(loss)` in a program, `step()` in eager mode."""
+
+from staticgraph.optimizer import lr
+from staticgraph.optimizer.base import Optimizer
+from staticgraph.optimizer.rules import SGD, Adagrad, Adam, AdamW, Momentum, RMSProp
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Momentum", "Optimizer", "RMSProp", "lr"]

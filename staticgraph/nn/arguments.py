@@ -1,0 +1,30 @@
+"""Checks of what layers, optimizers and schedules are constructed with. Errors name the owner's class."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+from staticgraph.errors import InvalidTypeError, InvalidValueError
+
+
+def count(owner: object, name: str, value: Any, least: int = 1) -> int:
+    """An int of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InvalidTypeError(f"{type(owner).__name__}: expected an int for {name}, got {value!r:.80}")
+    require(owner, int(value) >= least, f"at least {least} for {name}", value)
+    return int(value)
+
+
+def number(owner: object, name: str, value: Any, low: float = 0, below: float = math.inf) -> float:
+    """A float in [low, below)."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InvalidTypeError(f"{type(owner).__name__}: expected a number for {name}, got {value!r:.80}")
+    require(owner, low <= float(value) < below, f"{name} in [{low}, {below})", value)
+    return float(value)
+
+
+def require(owner: object, holds: object, expected: str, got: Any) -> None:
+    if not holds:
+        raise InvalidValueError(f"{type(owner).__name__}: expected {expected}, got {getattr(got, 'spec', got)}")

@@ -1,0 +1,107 @@
+"""Dense layers, embeddings and dropout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from staticgraph import ops
+from staticgraph.nn.arguments import count, number, require
+from staticgraph.nn.initializer import Normal, XavierUniform
+from staticgraph.nn.layer import Layer
+from staticgraph.ops.operands import as_axis, as_value
+
+
+class Affine(Layer):
+    """A layer with a `weight`, and a `bias` that is None if it has none."""
+
+    weight: Any = None
+    bias: Any = None
+
+    def _create_weight(self, shape: Any, dtype: Any, initializer: Any, default: Any) -> None:
+        self.weight = self.create_parameter(shape, dtype, initializer=default if initializer is None else initializer)
+
+    def _create_bias(self, size: Any, dtype: Any, initializer: Any = None) -> None:
+        self.bias = self._create("parameter", "b", size, dtype, 0 if initializer is None else initializer)
+        self.bias.stop_gradient = False
+
+
+class Linear(Affine):
+    """`x @ weight + bias`. The weight is [in_features, out_features], Xavier-uniform; the bias starts at zero."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        weight_initializer: Any = None,
+        bias_initializer: Any = None,
+        dtype: Any = "float32",
+    ) -> None:
+        super().__init__()
+        shape = count(self, "in_features", in_features), count(self, "out_features", out_features)
+        self._create_weight(shape, dtype, weight_initializer, XavierUniform())
+        if bias:
+            self._create_bias(shape[1:], dtype, bias_initializer)
+
+    def forward(self, x: Any) -> Any:
+        return ops.linear(x, self.weight, self.bias)
+
+
+class Embedding(Affine):
+    """Rows of a table, which starts as standard Gaussian draws.
+
+    The id `padding_idx` gives zeros and no gradient. With `sparse`, an optimizer's step touches only the rows read.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        sparse: bool = False,
+        *,
+        weight_initializer: Any = None,
+        dtype: Any = "float32",
+    ) -> None:
+        super().__init__()
+        shape = count(self, "num_embeddings", num_embeddings), count(self, "embedding_dim", embedding_dim)
+        if padding_idx is not None:
+            count(self, "padding_idx", padding_idx, least=-shape[0])
+            require(self, padding_idx < shape[0], f"a padding_idx below {shape[0]}", padding_idx)
+            padding_idx %= shape[0]
+        self.padding_idx, self.sparse = padding_idx, sparse
+        self._create_weight(shape, dtype, weight_initializer, Normal())
+
+    def forward(self, ids: Any) -> Any:
+        rows = ops.embedding(ids, self.weight, sparse=self.sparse)
+        if self.padding_idx is None:
+            return rows
+        return ops.where(ops.expand_dims(ops.equal(ids, self.padding_idx), -1), 0, rows)
+
+
+class Dropout(Layer):
+    """`sg.dropout`. It is off after `eval()`, and in `clone(for_test=True)`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        self.p = number(self, "p", p)
+        require(self, p <= 1, "p in [0, 1]", p)
+
+    def forward(self, x: Any) -> Any:
+        return ops.dropout(x, self.p, self.training) if self.p else x
+
+
+class Flatten(Layer):
+    """Merges the axes from `start_axis` to `stop_axis`, both included: by default all but the batch."""
+
+    def __init__(self, start_axis: int = 1, stop_axis: int = -1) -> None:
+        super().__init__()
+        self.start_axis, self.stop_axis = start_axis, stop_axis
+
+    def forward(self, x: Any) -> Any:
+        x = as_value(x)
+        start, stop = as_axis(self.start_axis, x.ndim), as_axis(self.stop_axis, x.ndim) + 1
+        require(self, start < stop, "start_axis <= stop_axis", f"{self.start_axis} and {self.stop_axis}")
+        return ops.reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))

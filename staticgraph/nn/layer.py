@@ -1,0 +1,216 @@
+"""The base of every layer: it finds its parameters, buffers and sublayers among its attributes."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
+from staticgraph.executor.arrays import convert
+from staticgraph.executor.scope import Scope
+from staticgraph.ir.context import context, current_block, using
+from staticgraph.ir.dims import as_shape, format_shape
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.value import Value
+from staticgraph.nn.initializer import XavierUniform
+from staticgraph.ops.apply import block_of
+from staticgraph.ops.state import assign, create_parameter, create_slot
+
+_eager_counts: dict[str, int] = collections.defaultdict(int)
+
+
+def _fresh_name(layer: Layer) -> str:
+    """`linear_0`, `linear_1` and so on, counted per program and name scope, apart from the names of ops."""
+    stem = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", type(layer).__name__).lower()
+    block = current_block()
+    counts = _eager_counts if block is None else block.program.name_counts
+    key = f"<layer>{context.scope}/{stem}"
+    counts[key] = counts.get(key, 0) + 1
+    return f"{stem}_{counts[key] - 1}"
+
+
+def _members(name: str, item: Any) -> Iterator[tuple[str, Any]]:
+    """The layers and slots in an attribute, also inside plain lists, tuples and dicts."""
+    if isinstance(item, Layer) or (isinstance(item, Value) and getattr(item, "persistable", False)):
+        yield name, item
+    elif isinstance(item, list | tuple | dict):
+        for key, part in item.items() if isinstance(item, dict) else enumerate(item):
+            yield from _members(f"{name}.{key}", part)
+
+
+class Layer:
+    """A part of a model. Made under a `program_guard` it belongs to that program; made outside, it is eager.
+
+    >>> class Residual(sg.nn.Layer):
+    ...     def __init__(self, width):
+    ...         super().__init__()
+    ...         self.linear = sg.nn.Linear(width, width)
+    ...     def forward(self, x):
+    ...         return x + sg.relu(self.linear(x))
+    """
+
+    training = True
+    _name = _scope = ""
+
+    def __init__(self) -> None:
+        self._name, self._scope = _fresh_name(self), context.scope
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the layer computes. Subclasses define it."""
+        raise UnsupportedError(f"{type(self).__name__} does not define forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block = current_block() or block_of((*args, *kwargs.values()))
+        if block is None:
+            return self.forward(*args, **kwargs)
+        outer = context.scope.split("/")
+        parts = [*outer, *(part for part in self._scope.split("/") if part not in outer), self._name]
+        with using(block=block, scope="/".join(filter(None, parts))):
+            return self.forward(*args, **kwargs)
+
+    def full_name(self) -> str:
+        """The prefix of the generated names of the layer's own parameters."""
+        return f"{self._scope}/{self._name}" if self._scope else self._name
+
+    def create_parameter(
+        self,
+        shape: Any,
+        dtype: Any = "float32",
+        name: str | None = None,
+        initializer: Any = None,
+        trainable: bool = True,
+    ) -> Any:
+        """`sg.create_parameter`, with a name generated from the layer's. Keep the result in an attribute."""
+        if name is not None:
+            return create_parameter(shape, dtype, name, initializer, trainable)
+        start = (XavierUniform() if len(as_shape(shape)) > 1 else 0) if initializer is None else initializer
+        parameter = self._create("parameter", "w", shape, dtype, start)
+        parameter.stop_gradient = not trainable or parameter.dtype.kind != "f"
+        return parameter
+
+    def create_buffer(self, shape: Any, dtype: Any = "float32", initializer: Any = 0) -> Any:
+        """State that is saved with the parameters but not trained. `sg.assign` updates it."""
+        return self._create("state", "buffer", shape, dtype, initializer)
+
+    def _create(self, kind: str, stem: str, shape: Any, dtype: Any, initializer: Any) -> Any:
+        if not self._name:
+            Layer.__init__(self)
+        with using(block=current_block(), scope=self._scope):
+            return create_slot(kind, shape, dtype, None, initializer, f"{self._name}.{stem}")
+
+    def _attributes(self) -> Mapping[str, Any]:
+        return vars(self)
+
+    def _own(self) -> Iterator[tuple[str, Any]]:
+        for name, item in self._attributes().items():
+            yield from _members(name, item)
+
+    def _walk(self, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+        """Every layer and slot below this layer, once each, under the first path that reaches it."""
+        for name, item in self._own():
+            if id(item) not in seen:
+                seen.add(id(item))
+                yield prefix + name, item
+                if isinstance(item, Layer):
+                    yield from item._walk(f"{prefix}{name}.", seen)
+
+    def _slots(self) -> list[tuple[str, Any]]:
+        return [(name, item) for name, item in self._walk("", {id(self)}) if not isinstance(item, Layer)]
+
+    def named_sublayers(self, include_self: bool = False) -> list[tuple[str, Layer]]:
+        """(attribute path, layer) for the layers at every depth."""
+        below = [(name, item) for name, item in self._walk("", {id(self)}) if isinstance(item, Layer)]
+        return [("", self), *below] if include_self else below
+
+    def sublayers(self, include_self: bool = False) -> list[Layer]:
+        """The layers at every depth."""
+        return [layer for _, layer in self.named_sublayers(include_self)]
+
+    def named_parameters(self) -> list[tuple[str, Any]]:
+        """(attribute path, parameter), frozen ones included. A shared parameter is listed once."""
+        return [(name, slot) for name, slot in self._slots() if slot.kind == "parameter"]
+
+    def parameters(self) -> list[Any]:
+        """The parameters of the layer and of its sublayers."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def buffers(self) -> list[Any]:
+        """The state that is not trained, such as running statistics."""
+        return [slot for _, slot in self._slots() if slot.kind != "parameter"]
+
+    def apply(self, function: Callable[[Layer], Any]) -> Self:
+        """Call `function` on every sublayer, and then on this layer."""
+        for layer in [*self.sublayers(), self]:
+            function(layer)
+        return self
+
+    def train(self) -> Self:
+        """Turn dropout and batch statistics on, for the calls that follow."""
+        return self.apply(lambda layer: setattr(layer, "training", True))
+
+    def eval(self) -> Self:
+        """Turn dropout and batch statistics off, for the calls that follow."""
+        return self.apply(lambda layer: setattr(layer, "training", False))
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """Keep the parameters out of the backward passes that are recorded from now on, or let them in again."""
+        for parameter in self.parameters():
+            parameter.stop_gradient = frozen or parameter.dtype.kind != "f"
+        return self
+
+    def state_dict(self, scope: Scope | None = None) -> dict[str, np.ndarray]:
+        """Copies of the parameters and buffers, by attribute path. A layer of a program reads them from `scope`."""
+        return {
+            name: self._needs(scope, "state_dict")[slot] if isinstance(slot, Variable) else np.array(slot.numpy())
+            for name, slot in self._slots()
+        }
+
+    def set_state_dict(self, state: Mapping[str, Any], scope: Scope | None = None) -> None:
+        """Load what `state_dict` gave, from either mode. On any mismatch nothing is loaded."""
+        if not isinstance(state, Mapping):
+            raise InvalidTypeError(f"set_state_dict: expected a dict of arrays, got {type(state).__name__}")
+        slots = dict(self._slots())
+        arrays = {n: convert(state[n], s.dtype, f"set_state_dict: {n!r}") for n, s in slots.items() if n in state}
+        problems = {
+            "missing": [repr(name) for name in slots if name not in state],
+            "unexpected": [repr(name) for name in state if name not in slots],
+            "misshapen": [
+                f"{name!r} (expected {format_shape(slots[name].shape)}, got {format_shape(array.shape)})"
+                for name, array in arrays.items()
+                if array.shape != slots[name].shape
+            ],
+        }
+        if any(problems.values()):
+            listed = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in problems.items() if names)
+            raise InvalidValueError(f"set_state_dict: the state does not match the layer; {listed}")
+        if any(isinstance(slot, Variable) for slot in slots.values()):
+            scope = self._needs(scope, "set_state_dict")
+        for name, slot in slots.items():
+            if isinstance(slot, Variable):
+                self._needs(scope, "set_state_dict")[slot] = arrays[name]
+            else:
+                assign(arrays[name], output=slot)
+
+    def _needs(self, scope: Any, caller: str) -> Scope:
+        if scope is None:
+            raise InvalidStateError(f"{caller}: the weights of a program's layer live in a Scope; pass scope=exe.scope")
+        if not isinstance(scope, Scope):
+            raise InvalidTypeError(f"{caller}: expected a Scope, such as exe.scope, got {type(scope).__name__}")
+        return scope
+
+    def __repr__(self) -> str:
+        return self._describe(set())
+
+    def _describe(self, seen: set[int]) -> str:
+        if id(self) in seen:
+            return f"{type(self).__name__}(...)"
+        seen.add(id(self))
+        own = list(self._own())
+        slots = ", ".join(f"{name}={item.spec}" for name, item in own if not isinstance(item, Layer))
+        lines = "".join(f"\n{name}: {item._describe(seen)}" for name, item in own if isinstance(item, Layer))
+        body = slots + (lines.replace("\n", "\n  ") + "\n" if lines else "")
+        return f"{type(self).__name__}({body})"
