@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from staticgraph import ops
+from staticgraph.autodiff.rows import RowSparse
 from staticgraph.ir.graph import Variable
-from staticgraph.ir.value import Value
 from staticgraph.ops.creation import IOTA
 from staticgraph.ops.gathering import ARGSORT_LAST, CHECK_INDEX, GATHER, SCATTER
 from staticgraph.ops.sparse import SPARSE_ROWS
@@ -28,6 +28,8 @@ class Rows(NamedTuple):
 
 def sparse_parts(grad: Any) -> list[tuple[Any, Any]] | None:
     """The (values, ids) of the lookups that a gradient sums, or None if any part of it is dense."""
+    if isinstance(grad, RowSparse):
+        return [(grad.rows, grad.ids)]
     parts, pending = [], [grad]
     while pending:
         value = pending.pop()
@@ -47,7 +49,7 @@ def is_sparse(grad: Any) -> bool:
 
 
 def as_rows_if_sparse(grad: Any) -> Any:
-    parts = sparse_parts(grad) if isinstance(grad, Value) else None
+    parts = sparse_parts(grad)
     return grad if parts is None else coalesce(parts, grad.shape[0])
 
 

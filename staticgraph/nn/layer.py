@@ -9,16 +9,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
-from staticgraph.executor.arrays import convert
+from staticgraph.errors import UnsupportedError
 from staticgraph.executor.scope import Scope
-from staticgraph.ir.context import context, current_block, using
-from staticgraph.ir.dims import as_shape, format_shape
+from staticgraph.ir.context import Watched, context, current_block, using
+from staticgraph.ir.dims import as_shape
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.value import Value
 from staticgraph.nn.initializer import XavierUniform
+from staticgraph.nn.weights import matching_arrays, require_scope
 from staticgraph.ops.apply import block_of
-from staticgraph.ops.state import assign, create_parameter, create_slot
+from staticgraph.ops.state import create_parameter, create_slot
 
 _eager_counts: dict[str, int] = collections.defaultdict(int)
 
@@ -53,7 +53,7 @@ class Layer:
     ...         return x + sg.relu(self.linear(x))
     """
 
-    training = True
+    training = Watched(True)
     _name = _scope = ""
 
     def __init__(self) -> None:
@@ -69,7 +69,8 @@ class Layer:
             return self.forward(*args, **kwargs)
         outer = context.scope.split("/")
         parts = [*outer, *(part for part in self._scope.split("/") if part not in outer), self._name]
-        with using(block=block, scope="/".join(filter(None, parts))):
+        is_unguarded = context.is_unguarded or current_block() is None
+        with using(block=block, scope="/".join(filter(None, parts)), is_unguarded=is_unguarded):
             return self.forward(*args, **kwargs)
 
     def full_name(self) -> str:
@@ -99,7 +100,7 @@ class Layer:
     def _create(self, kind: str, stem: str, shape: Any, dtype: Any, initializer: Any) -> Any:
         if not self._name:
             Layer.__init__(self)
-        with using(block=current_block(), scope=self._scope):
+        with using(scope=self._scope):
             return create_slot(kind, shape, dtype, None, initializer, f"{self._name}.{stem}")
 
     def _attributes(self) -> Mapping[str, Any]:
@@ -163,44 +164,25 @@ class Layer:
         return self
 
     def state_dict(self, scope: Scope | None = None) -> dict[str, np.ndarray]:
-        """Copies of the parameters and buffers, by attribute path. A layer of a program reads them from `scope`."""
-        return {
-            name: self._needs(scope, "state_dict")[slot] if isinstance(slot, Variable) else np.array(slot.numpy())
-            for name, slot in self._slots()
+        """Copies of the parameters and buffers, by attribute path. A layer in a program reads them from `scope`."""
+        slots = dict(self._slots())
+        if scope is None and not any(isinstance(slot, Variable) for slot in slots.values()):
+            return {name: slot.numpy() for name, slot in slots.items()}
+        scope = require_scope(scope, "state_dict")
+        return {  # a program has no copy of an eager weight that it does not use
+            name: scope[slot.name] if isinstance(slot, Variable) or slot.name in scope else slot.numpy()
+            for name, slot in slots.items()
         }
 
     def set_state_dict(self, state: Mapping[str, Any], scope: Scope | None = None) -> None:
-        """Load what `state_dict` gave, from either mode. On any mismatch nothing is loaded."""
-        if not isinstance(state, Mapping):
-            raise InvalidTypeError(f"set_state_dict: expected a dict of arrays, got {type(state).__name__}")
+        """Load what `state_dict` gave in either mode, into `scope` if one is given. A mismatch loads nothing."""
         slots = dict(self._slots())
-        arrays = {n: convert(state[n], s.dtype, f"set_state_dict: {n!r}") for n, s in slots.items() if n in state}
-        problems = {
-            "missing": [repr(name) for name in slots if name not in state],
-            "unexpected": [repr(name) for name in state if name not in slots],
-            "misshapen": [
-                f"{name!r} (expected {format_shape(slots[name].shape)}, got {format_shape(array.shape)})"
-                for name, array in arrays.items()
-                if array.shape != slots[name].shape
-            ],
-        }
-        if any(problems.values()):
-            listed = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in problems.items() if names)
-            raise InvalidValueError(f"set_state_dict: the state does not match the layer; {listed}")
-        if any(isinstance(slot, Variable) for slot in slots.values()):
-            scope = self._needs(scope, "set_state_dict")
-        for name, slot in slots.items():
-            if isinstance(slot, Variable):
-                self._needs(scope, "set_state_dict")[slot] = arrays[name]
-            else:
-                assign(arrays[name], output=slot)
-
-    def _needs(self, scope: Any, caller: str) -> Scope:
-        if scope is None:
-            raise InvalidStateError(f"{caller}: the weights of a program's layer live in a Scope; pass scope=exe.scope")
-        if not isinstance(scope, Scope):
-            raise InvalidTypeError(f"{caller}: expected a Scope, such as exe.scope, got {type(scope).__name__}")
-        return scope
+        arrays = matching_arrays(state, slots)
+        if scope is None and not any(isinstance(slot, Variable) for slot in slots.values()):
+            for name, array in arrays.items():
+                slots[name].set_value(array)
+        else:
+            require_scope(scope, "set_state_dict").update({slots[name].name: array for name, array in arrays.items()})
 
     def __repr__(self) -> str:
         return self._describe(set())

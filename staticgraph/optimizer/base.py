@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from staticgraph import ops
 from staticgraph.autodiff.backward import append_backward, find_variables
-from staticgraph.autodiff.sparse import Rows, as_rows_if_sparse, values_of
-from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError
+from staticgraph.autodiff.rows import RowSparse
+from staticgraph.autodiff.sparse import Rows, as_rows_if_sparse
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.executor.scope import Scope
 from staticgraph.ir.context import context, current_block, default_startup_program, using
 from staticgraph.ir.dims import format_shape, shapes_may_equal
-from staticgraph.ir.dtypes import float64, int64
+from staticgraph.ir.dtypes import float64
 from staticgraph.ir.graph import Variable
-from staticgraph.ir.value import Spec, Value
+from staticgraph.ir.value import Value
 from staticgraph.nn.arguments import count, number, require
+from staticgraph.nn.weights import matching_arrays, require_scope
 from staticgraph.ops.apply import block_of
 from staticgraph.ops.gathering import GATHER, SCATTER
 from staticgraph.ops.operands import as_value
 from staticgraph.optimizer.lr import LRScheduler
-from staticgraph.optimizer.state import ProgramState, require_scope
+from staticgraph.optimizer.state import EagerState, ProgramState, State, statistics_updates
 from staticgraph.regularizer import L2Decay
 
 Rate = float | LRScheduler
-Named = dict[str, Any]
 Pairs = Sequence[tuple[Any, Any]]
 
 
@@ -70,6 +71,7 @@ class Optimizer:
         self._accumulate_steps = count(self, "accumulate_steps", accumulate_steps)
         self._moments: dict[str, float] = {}  # each parameter's state, by name, and what it starts from
         self._program_states: dict[Any, ProgramState] = {}
+        self._eager_state = EagerState()
 
     def _as_parameters(self, parameters: Any) -> list[Any]:
         is_many = isinstance(parameters, Iterable) and not isinstance(parameters, Value | str)
@@ -82,16 +84,13 @@ class Optimizer:
         require(self, items, "at least one parameter", "none")
         return list(dict.fromkeys(items))
 
-    def _scalars(self, rate: Any, step: Any) -> Named:
-        """What `_update` needs of the float64 rate and step count. The first update is step 1."""
-        return {"rate": rate}
+    def _scalars(self, rate: Any, step: Any, dtype: Any) -> list[Any]:
+        """What all parameters of one dtype share, from the float64 rate and the count of updates, this one included."""
+        return [as_value(rate, dtype)]
 
-    def _decayed(self, parameter: Any, weight: Any, grad: Any, scalars: Named) -> tuple[Any, Any]:
-        return weight, grad if self._regularizer is None else grad + self._regularizer(weight)
-
-    def _update(self, weight: Any, grad: Any, moments: Named, scalars: Named) -> Any:
-        """The new weight. It puts the new moments in `moments`."""
-        raise NotImplementedError
+    def _update(self, parameter: Any, weight: Any, grad: Any, scalars: list[Any], moments: list[Any]) -> Any:
+        """The new weight and the new moments. `weight` is the parameter, or some rows of it."""
+        raise UnsupportedError(f"{type(self).__name__} has no update rule; use one such as SGD or Adam")
 
     def minimize(self, loss: Any, parameters: Any = None, *, no_grad_set: Any = None, checkpoints: Any = None) -> Any:
         """Record the gradients of `loss` and the updates. The result unpacks as `(updates, params_grads)`."""
@@ -110,31 +109,41 @@ class Optimizer:
         return pairs
 
     def apply_gradients(self, params_grads: Pairs, loss: Any = None) -> TrainStep:
-        """The second half of `minimize`: record the updates for these (parameter, gradient) pairs.
+        """The second half of `minimize`: the updates for these (parameter, gradient) pairs. Tensors change now.
 
         With `loss`, the step also lists the running statistics that it passes through.
         """
         pairs = [(parameter, grad) for parameter, grad in params_grads if grad is not None]
         require(self, pairs, "at least one gradient", "none")
-        block = context.block or block_of(pairs) or current_block()
+        block = current_block() or block_of(pairs)
+        if block is None or context.tracer is not None:
+            pairs = self._checked(pairs)
+            with using(role="optimize", is_grad_enabled=False):
+                return TrainStep(self._apply(pairs, self._eager_state), pairs)
         with using(block=block, role="optimize"):
             parameters = find_variables([parameter for parameter, _ in pairs], "parameter")
             pairs = self._checked([(parameter, grad) for parameter, (_, grad) in zip(parameters, pairs)])
+            statistics = [] if loss is None else statistics_updates(find_variables(loss, "loss"))
             key = (default_startup_program().serial, frozenset((p.name, p.spec) for p in parameters))
             if key not in self._program_states:
                 self._program_states[key] = ProgramState(type(self).__name__.lower(), parameters)
-            updates = self._apply(pairs, self._program_states[key])
-        return TrainStep(updates, pairs)
+            return TrainStep(self._apply(pairs, self._program_states[key]) + statistics, pairs)
 
     def _checked(self, pairs: Pairs) -> list[tuple[Any, Any]]:
-        require(self, len({parameter for parameter, _ in pairs}) == len(pairs), "each parameter once", "a repeat")
-        checked = [(parameter, as_value(grad, parameter.dtype)) for parameter, grad in pairs]
-        for parameter, grad in checked:
-            expected = f"a gradient of shape {format_shape(parameter.shape)} for {parameter.name!r}"
-            require(self, shapes_may_equal(grad.shape, parameter.shape), expected, grad)
-        return checked
+        checked = {}
+        for parameter, grad in pairs:
+            if not isinstance(parameter, Value) or not (parameter.persistable or getattr(parameter, "is_leaf", False)):
+                raise InvalidTypeError(f"{type(self).__name__}: expected a parameter, got {parameter!r:.80}")
+            grad = grad if isinstance(grad, RowSparse) else as_value(grad, parameter.dtype)
+            if grad.shape != parameter.shape and not shapes_may_equal(grad.shape, parameter.shape):
+                require(
+                    self, False, f"a gradient of shape {format_shape(parameter.shape)} for {parameter.name!r}", grad
+                )
+            checked[parameter] = grad
+        require(self, len(checked) == len(pairs), "each parameter once", "a repeat")
+        return list(checked.items())
 
-    def _apply(self, pairs: Pairs, state: Any) -> list[Any]:
+    def _apply(self, pairs: Pairs, state: State) -> list[Any]:
         updates: list[Any] = []
         is_due = None
         if self._accumulate_steps > 1:
@@ -146,58 +155,103 @@ class Optimizer:
 
         pairs = [(parameter, as_rows_if_sparse(grad)) for parameter, grad in pairs]
         pairs = pairs if self._grad_clip is None else self._grad_clip(pairs)
-        exact, rounded = self._step_scalars(state, write), {}
+        rate, step = self._rate_and_step(state)
+        scalars = {dtype: self._scalars(rate, step, dtype) for dtype in dict.fromkeys(p.dtype for p, _ in pairs)}
         for parameter, grad in pairs:
-            if parameter.dtype not in rounded:
-                rounded[parameter.dtype] = {name: as_value(value, parameter.dtype) for name, value in exact.items()}
-            scalars, rows = rounded[parameter.dtype], grad.ids if isinstance(grad, Rows) else None
-            slots = {name: state.slot(parameter, name, parameter.spec, start) for name, start in self._moments.items()}
-            moments = {name: slot if rows is None else GATHER(slot, rows) for name, slot in slots.items()}
-            weight = parameter if rows is None else GATHER(parameter, rows)
-            weight = self._update(*self._decayed(parameter, weight, values_of(grad), scalars), moments, scalars)
-            for name, slot in slots.items():
-                write(slot, moments[name], rows)
-            write(parameter, weight, rows)
+            rows, grad = (grad.ids, grad.values) if isinstance(grad, Rows) else (None, grad)
+            slots = [parameter, *(state.slot(parameter, what, start) for what, start in self._moments.items())]
+            weight, *moments = slots if rows is None else [GATHER(slot, rows) for slot in slots]
+            grad = grad if self._regularizer is None else grad + self._regularizer(weight)
+            for slot, new in zip(slots, self._update(parameter, weight, grad, scalars[parameter.dtype], moments)):
+                write(slot, new, rows)
+        if step is not None:
+            write(state.slot(None, "step", 0), step)
         return updates
 
-    def _step_scalars(self, state: Any, write: Any) -> Named:
-        step = None
-        if self._schedule or self._counts_steps:
-            done = state.slot(None, "step", Spec((), int64), 0)
-            following = done + 1
-            step = ops.cast(following, float64)
-            write(done, following)
+    def _rate_and_step(self, state: State) -> tuple[Any, Any]:
+        """This update's rate, and its number from 1 on; None where nothing needs the number."""
+        done = state.slot(None, "step", 0) if self._schedule or self._counts_steps else None
         if self._schedule:
-            return self._scalars(as_value(self._schedule.rate(step - 1), float64), step)
-        return self._scalars(state.slot(None, "learning_rate", Spec((), float64), self._rate), step)
+            rate = as_value(self._schedule.rate(as_value(done, float64)), float64)
+            require(self._schedule, rate.shape == (), "one number for the rate", rate)
+        else:
+            rate = state.slot(None, "learning_rate", self._rate)
+        return rate, None if done is None else done + 1
 
-    def _accumulate(self, pairs: Pairs, state: Any, updates: list[Any]) -> tuple[Pairs, Any]:
+    def _accumulate(self, pairs: Pairs, state: State, updates: list[Any]) -> tuple[Pairs, Any]:
         """The mean gradients so far, and whether this is the micro-batch that completes them."""
-        seen = state.slot(None, "micro_step", Spec((), int64), 0)
+        seen = state.slot(None, "micro_step", 0)
         is_due = seen + 1 >= self._accumulate_steps
         updates.append(ops.assign(ops.where(is_due, 0, seen + 1), seen))
         means = []
         for parameter, grad in pairs:
-            slot = state.slot(parameter, "accumulated", parameter.spec, 0)
-            total = slot + grad
+            slot = state.slot(parameter, "accumulated", 0)
+            total = grad + slot
             updates.append(ops.assign(ops.where(is_due, 0, total), slot))
             means.append((parameter, total * (1 / self._accumulate_steps)))
         return means, is_due
 
+    def _tensors(self, caller: str) -> list[Any]:
+        if self._parameters is None or any(isinstance(item, Variable | str) for item in self._parameters):
+            raise InvalidStateError(
+                f"{caller}: this is for eager mode, where the optimizer is made with parameters=layer.parameters(); "
+                "in a program use minimize(loss), and sg.save for the state"
+            )
+        return self._parameters
+
+    def step(self) -> None:
+        """In eager mode, update the parameters that have a `grad`."""
+        pairs = [(tensor, tensor.grad) for tensor in self._tensors("step") if not tensor.stop_gradient]
+        if self._accumulate_steps > 1:  # an earlier micro-batch may have reached what this one did not
+            started = self._eager_state.slots
+            pairs = [(p, ops.zeros_like(p) if g is None and (p, "accumulated") in started else g) for p, g in pairs]
+        if any(grad is not None for _, grad in pairs):
+            self.apply_gradients(pairs)
+
+    def clear_grad(self) -> None:
+        """In eager mode, set each parameter's `grad` back to None."""
+        for tensor in self._tensors("clear_grad"):
+            tensor.clear_grad()
+
+    def _eager_slots(self, caller: str) -> dict[str, Any]:
+        state, accumulates = self._eager_state, self._accumulate_steps > 1
+        scalars = {} if self._schedule else {"learning_rate": self._rate}
+        scalars |= dict.fromkeys(
+            ["step"] * bool(self._schedule or self._counts_steps) + ["micro_step"] * accumulates, 0
+        )
+        return {what: state.slot(None, what, start) for what, start in scalars.items()} | {
+            f"{index}.{what}": state.slot(tensor, what, start)
+            for index, tensor in enumerate(self._tensors(caller))
+            for what, start in (self._moments | dict.fromkeys(["accumulated"] * accumulates, 0.0)).items()
+        }
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """In eager mode, copies of the rate, the counts, and the moments by their parameters' positions."""
+        return {name: slot.numpy() for name, slot in self._eager_slots("state_dict").items()}
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        """In eager mode, load what `state_dict` gave. On any mismatch nothing is loaded."""
+        slots = self._eager_slots("set_state_dict")
+        for name, array in matching_arrays(state, slots).items():
+            slots[name].set_value(array)
+
     def set_lr(self, value: float, scope: Scope | None = None) -> None:
         """Set the learning rate, without compiling anything. After `minimize` it needs `scope=exe.scope`."""
         if self._schedule:
-            raise InvalidStateError(
-                "set_lr: this optimizer follows a schedule; give it a number to set the rate by hand"
-            )
+            raise InvalidStateError("set_lr: this optimizer follows a schedule; give it a number to set rates by hand")
         rate = number(self, "learning_rate", value)
         for state in self._program_states.values():
             require_scope(scope, "set_lr")[state.slots[None, "learning_rate"]] = np.float64(rate)
+        if (None, "learning_rate") in self._eager_state.slots:
+            self._eager_state.slots[None, "learning_rate"].set_value(rate)
         self._rate = rate
 
     def get_lr(self, scope: Scope | None = None) -> float:
         """The learning rate of the next update. After `minimize` it needs `scope=exe.scope`."""
-        states = list(self._program_states.values())
-        if self._schedule:
-            return self._schedule(states[-1].read("step", scope, "get_lr") if states else 0)
-        return states[-1].read("learning_rate", scope, "get_lr") if states else self._rate
+        what, value = ("step", 0) if self._schedule else ("learning_rate", self._rate)
+        if (None, what) in self._eager_state.slots and (scope is None or not self._program_states):
+            value = self._eager_state.slots[None, what].item()
+        elif self._program_states:
+            slot = list(self._program_states.values())[-1].slots[None, what]
+            value = require_scope(scope, "get_lr").get(slot, slot.initial).item()
+        return self._schedule(value) if self._schedule else value

@@ -1,26 +1,23 @@
-"""The optimizers' formulas, which are torch.optim's. Each is written once, in ops, for every mode.
-
-Whatever does not vary along a parameter is worked out in `_scalars`: once a step, and in float64.
-"""
+"""The optimizers: each names its moments, and its formula among the ops."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-from staticgraph import ops
 from staticgraph.errors import InvalidTypeError
 from staticgraph.nn.arguments import number
-from staticgraph.optimizer.base import Named, Optimizer, Rate
+from staticgraph.ops import updates
+from staticgraph.ops.operands import as_value
+from staticgraph.optimizer.base import Optimizer, Rate
 from staticgraph.regularizer import L2Decay
 
 
 class SGD(Optimizer):
     """`w -= learning_rate * g`."""
 
-    def _update(self, weight: Any, grad: Any, moments: Named, scalars: Named) -> Any:
-        return weight - scalars["rate"] * grad
+    def _update(self, parameter: Any, weight: Any, grad: Any, scalars: list[Any], moments: list[Any]) -> Any:
+        return updates.SGD(weight, grad, *scalars)
 
 
 class Momentum(Optimizer):
@@ -38,17 +35,11 @@ class Momentum(Optimizer):
         accumulate_steps: int = 1,
     ) -> None:
         super().__init__(learning_rate, parameters, weight_decay, grad_clip, accumulate_steps=accumulate_steps)
-        self._momentum, self._use_nesterov = number(self, "momentum", momentum), use_nesterov
+        self._momentum, self._use_nesterov = number(self, "momentum", momentum), bool(use_nesterov)
         self._moments = {"velocity": 0.0}
 
-    def _update(self, weight: Any, grad: Any, moments: Named, scalars: Named) -> Any:
-        velocity = moments["velocity"] = self._momentum * moments["velocity"] + grad
-        return weight - scalars["rate"] * (grad + self._momentum * velocity if self._use_nesterov else velocity)
-
-
-def _bias_correction(beta: float, step: Any) -> Any:
-    """`1 - beta**step`, without the cancellation."""
-    return -ops.expm1(step * (math.log(beta) if beta else -math.inf))
+    def _update(self, parameter: Any, weight: Any, grad: Any, scalars: list[Any], moments: list[Any]) -> Any:
+        return updates.MOMENTUM(weight, grad, *scalars, *moments, momentum=self._momentum, nesterov=self._use_nesterov)
 
 
 class Adam(Optimizer):
@@ -77,17 +68,13 @@ class Adam(Optimizer):
         self._epsilon = number(self, "epsilon", epsilon)
         self._moments = dict.fromkeys(["moment1", "moment2", *["max_moment2"] * bool(amsgrad)], 0.0)
 
-    def _scalars(self, rate: Any, step: Any) -> Named:
-        # Both corrections move into these two scalars, which leaves one root and one division per element.
-        root = ops.sqrt(_bias_correction(self._beta2, step))
-        return {"rate": rate * root / _bias_correction(self._beta1, step), "epsilon": self._epsilon * root}
+    def _scalars(self, rate: Any, step: Any, dtype: Any) -> list[Any]:
+        return updates.ADAM_SCALARS(
+            rate, step, beta1=self._beta1, beta2=self._beta2, epsilon=self._epsilon, dtype=dtype
+        )
 
-    def _update(self, weight: Any, grad: Any, moments: Named, scalars: Named) -> Any:
-        first = moments["moment1"] = self._beta1 * moments["moment1"] + (1 - self._beta1) * grad
-        second = moments["moment2"] = self._beta2 * moments["moment2"] + (1 - self._beta2) * grad * grad
-        if "max_moment2" in moments:
-            second = moments["max_moment2"] = ops.maximum(moments["max_moment2"], second)
-        return weight - scalars["rate"] * (first / (ops.sqrt(second) + scalars["epsilon"]))
+    def _update(self, parameter: Any, weight: Any, grad: Any, scalars: list[Any], moments: list[Any]) -> Any:
+        return updates.ADAM(weight, grad, *scalars, *moments, beta1=self._beta1, beta2=self._beta2)
 
 
 class AdamW(Adam):
@@ -120,12 +107,12 @@ class AdamW(Adam):
             raise InvalidTypeError(f"AdamW: expected a function for apply_decay_param_fun, got {apply_decay_param_fun}")
         self._decays = apply_decay_param_fun
 
-    def _scalars(self, rate: Any, step: Any) -> Named:
-        return super()._scalars(rate, step) | ({"kept": 1 - rate * self._decay} if self._decay else {})
+    def _scalars(self, rate: Any, step: Any, dtype: Any) -> list[Any]:
+        return [*super()._scalars(rate, step, dtype), as_value(1 - rate * self._decay, dtype)]
 
-    def _decayed(self, parameter: Any, weight: Any, grad: Any, scalars: Named) -> tuple[Any, Any]:
+    def _update(self, parameter: Any, weight: Any, grad: Any, scalars: list[Any], moments: list[Any]) -> Any:
         decays = self._decay and (self._decays is None or self._decays(parameter.name))
-        return weight * scalars["kept"] if decays else weight, grad
+        return super()._update(parameter, weight * scalars[-1] if decays else weight, grad, scalars[:-1], moments)
 
 
 class RMSProp(Optimizer):
@@ -152,15 +139,17 @@ class RMSProp(Optimizer):
         self._momentum = number(self, "momentum", momentum)
         self._moments = dict.fromkeys(["mean_square", *["mean"] * bool(centered), *["velocity"] * bool(momentum)], 0.0)
 
-    def _update(self, weight: Any, grad: Any, moments: Named, scalars: Named) -> Any:
-        square = moments["mean_square"] = self._rho * moments["mean_square"] + (1 - self._rho) * grad * grad
-        if "mean" in moments:
-            mean = moments["mean"] = self._rho * moments["mean"] + (1 - self._rho) * grad
-            square = ops.maximum(square - mean * mean, 0)  # rounding can take a steady gradient's variance below 0
-        direction = grad / (ops.sqrt(square) + self._epsilon)
-        if "velocity" in moments:
-            direction = moments["velocity"] = self._momentum * moments["velocity"] + direction
-        return weight - scalars["rate"] * direction
+    def _update(self, parameter: Any, weight: Any, grad: Any, scalars: list[Any], moments: list[Any]) -> Any:
+        return updates.RMSPROP(
+            weight,
+            grad,
+            *scalars,
+            *moments,
+            rho=self._rho,
+            epsilon=self._epsilon,
+            momentum=self._momentum,
+            centered="mean" in self._moments,
+        )
 
 
 class Adagrad(Optimizer):
@@ -181,6 +170,5 @@ class Adagrad(Optimizer):
         self._epsilon = number(self, "epsilon", epsilon)
         self._moments = {"sum_square": number(self, "initial_accumulator_value", initial_accumulator_value)}
 
-    def _update(self, weight: Any, grad: Any, moments: Named, scalars: Named) -> Any:
-        total = moments["sum_square"] = moments["sum_square"] + grad * grad
-        return weight - scalars["rate"] * (grad / (ops.sqrt(total) + self._epsilon))
+    def _update(self, parameter: Any, weight: Any, grad: Any, scalars: list[Any], moments: list[Any]) -> Any:
+        return updates.ADAGRAD(weight, grad, *scalars, *moments, epsilon=self._epsilon)

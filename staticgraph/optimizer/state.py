@@ -6,27 +6,34 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from staticgraph.errors import InvalidStateError, InvalidTypeError
-from staticgraph.executor.scope import Scope
 from staticgraph.ir.context import default_main_program, startup_of
+from staticgraph.ir.dtypes import float64, int64
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.value import Spec
 from staticgraph.ops.state import create_state, declare
 
 
-def require_scope(scope: Any, caller: str) -> Scope:
-    if scope is None:
-        raise InvalidStateError(f"{caller}: the state of a program's optimizer lives in a Scope; pass scope=exe.scope")
-    if not isinstance(scope, Scope):
-        raise InvalidTypeError(f"{caller}: expected a Scope, such as exe.scope, got {type(scope).__name__}")
-    return scope
+def _spec(parameter: Any, initial: float) -> Spec:
+    """A parameter's moments have its type. The scalars, which belong to None, are counts or a float64 rate."""
+    return parameter.spec if parameter is not None else Spec((), int64 if isinstance(initial, int) else float64)
+
+
+class EagerState:
+    def __init__(self) -> None:
+        self.slots: dict[tuple[Any, str], Any] = {}
+
+    def slot(self, parameter: Any, what: str, initial: float) -> Any:
+        slot = self.slots.get((parameter, what))
+        if slot is None:
+            slot = self.slots[parameter, what] = create_state(None, *_spec(parameter, initial), initial, stem=what)
+        return slot
 
 
 class ProgramState:
     """The state for one set of parameters, in the programs that share a startup program.
 
     A slot is named `<parameter>.<optimizer>_<n>.<what>`, with the scalars under the first parameter. So names do
-    not depend on what else was recorded, and differ between models that differ in their parameters' names.
+    not depend on what else was recorded, and differ between models whose parameters' names differ.
     """
 
     def __init__(self, kind: str, parameters: Sequence[Variable]) -> None:
@@ -35,23 +42,25 @@ class ProgramState:
         labels = (f"{kind}_{n}" for n in itertools.count())
         self.label = next(label for label in labels if all(f"{p.name}.{label}" not in taken for p in parameters))
         self.first = parameters[0].name
-        self.slots: dict[tuple[str | None, str], Variable] = {}
+        self.slots: dict[tuple[str | None, str], Any] = {}
 
-    def slot(self, parameter: Any, what: str, spec: Spec, initial: Any) -> Any:
+    def slot(self, parameter: Any, what: str, initial: float) -> Any:
         main, owner = default_main_program(), None if parameter is None else parameter.name
-        name = f"{owner or self.first}.{self.label}.{what}"
-        known = self.slots.get((owner, what))
+        name, known = f"{owner or self.first}.{self.label}.{what}", self.slots.get((owner, what))
         if known is None:
-            slot = self.slots[owner, what] = create_state(name, spec.shape, spec.dtype, initial)
+            slot = self.slots[owner, what] = create_state(name, *_spec(parameter, initial), initial)
             startup_of(main).variables[name].has_generated_name = True
         elif name in main.variables:
             return main.variables[name]
         else:
-            slot = declare(main, name, spec, "state")
+            slot = declare(main, name, known.spec, "state")
             slot.initial = known.initial
         slot.has_generated_name = True
         return slot
 
-    def read(self, what: str, scope: Any, caller: str) -> Any:
-        slot, scope = self.slots[None, what], require_scope(scope, caller)
-        return (scope[slot] if slot in scope else slot.initial).item()  # type: ignore[union-attr]
+
+State = EagerState | ProgramState
+
+
+def statistics_updates(losses: Sequence[Variable]) -> list[Variable]:
+    return []

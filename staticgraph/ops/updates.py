@@ -1,0 +1,72 @@
+"""The optimizers' formulas, which are torch.optim's. Each gives a new weight, then its new moments.
+
+They change nothing themselves, so one formula serves whole parameters and gathered rows, in every mode.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ops.elementwise import maximum
+from staticgraph.ops.maths import expm1, sqrt
+from staticgraph.ops.operands import cast
+from staticgraph.ops.registry import composite
+
+
+@composite("sgd", has_many_outputs=True)
+def SGD(weight: Any, grad: Any, rate: Any) -> list[Any]:
+    return [weight - rate * grad]
+
+
+@composite("momentum", has_many_outputs=True)
+def MOMENTUM(weight: Any, grad: Any, rate: Any, velocity: Any, momentum: float, nesterov: bool) -> list[Any]:
+    velocity = momentum * velocity + grad
+    return [weight - rate * (grad + momentum * velocity if nesterov else velocity), velocity]
+
+
+def _bias_correction(beta: float, step: Any) -> Any:
+    """`1 - beta**step` in float64, without the cancellation."""
+    return -expm1(cast(step, "float64") * (math.log(beta) if beta > 0 else -math.inf))
+
+
+@composite("adam_scalars", has_many_outputs=True)
+def ADAM_SCALARS(rate: Any, step: Any, beta1: float, beta2: float, epsilon: float, dtype: np.dtype) -> list[Any]:
+    """The rate and epsilon with both bias corrections moved into them: that leaves one root and one division."""
+    root = sqrt(_bias_correction(beta2, step))
+    return [cast(rate * root / _bias_correction(beta1, step), dtype), cast(epsilon * root, dtype)]
+
+
+@composite("adam", has_many_outputs=True)
+def ADAM(
+    weight: Any, grad: Any, rate: Any, epsilon: Any, first: Any, second: Any, *highest: Any, beta1: float, beta2: float
+) -> list[Any]:
+    """`highest` holds AMSGrad's largest second moment so far, or nothing."""
+    first = beta1 * first + (1 - beta1) * grad
+    second = beta2 * second + (1 - beta2) * grad * grad
+    moments = [first, second, *(maximum(value, second) for value in highest)]
+    return [weight - rate * (first / (sqrt(moments[-1]) + epsilon)), *moments]
+
+
+@composite("rmsprop", has_many_outputs=True)
+def RMSPROP(
+    weight: Any, grad: Any, rate: Any, square: Any, *others: Any, rho: float, epsilon: float, momentum: float,
+    centered: bool,
+) -> list[Any]:  # fmt: skip
+    """`others` holds the mean if `centered`, and then the velocity if there is momentum."""
+    moments = [variance := rho * square + (1 - rho) * grad * grad]
+    if centered:
+        moments.append(mean := rho * others[0] + (1 - rho) * grad)
+        variance = maximum(variance - mean * mean, 0)  # rounding can take a steady gradient's variance below 0
+    direction = grad / (sqrt(variance) + epsilon)
+    if momentum:
+        moments.append(direction := momentum * others[-1] + direction)
+    return [weight - rate * direction, *moments]
+
+
+@composite("adagrad", has_many_outputs=True)
+def ADAGRAD(weight: Any, grad: Any, rate: Any, total: Any, epsilon: float) -> list[Any]:
+    total = total + grad * grad
+    return [weight - rate * (grad / (sqrt(total) + epsilon)), total]
