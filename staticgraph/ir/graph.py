@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -20,6 +22,15 @@ MAX_BLOCK_DEPTH = 24
 
 # Everything is numbered as it is made, so serials are never reused and ops sort into a topological order.
 serials = itertools.count()
+
+
+class Allowance(threading.local):
+    """How many more values this thread may record. `verify` bounds it, as an attr may say how long a body loops."""
+
+    values: float = math.inf
+
+
+allowance = Allowance()
 
 
 class Origin(NamedTuple):
@@ -197,6 +208,9 @@ class Block:
         return [self.add_output(op, spec) for spec in specs]
 
     def add_output(self, op: Op, spec: Spec) -> Variable:
+        allowance.values -= 1
+        if allowance.values < 0:
+            raise InvalidValueError("it expands into too many ops")
         program, scope = self.program, op.origin.scope
         output = Variable(self, program.fresh_name(f"{scope}/{op.type}" if scope else op.type), spec, "result", op)
         op.outputs.append(output)

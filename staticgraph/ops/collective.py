@@ -1,0 +1,58 @@
+"""The ops through which the ranks of an MPI job meet. `label` lets them check that they are at the same op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.value import Spec
+from staticgraph.ir.world import world
+from staticgraph.ops.elementwise import where
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_value, check_dtypes
+from staticgraph.ops.registry import REGISTRY, OpDef, per_input
+
+
+class Collective(OpDef):
+    """The method of `World` with the op's name does the work, straight in the native back end's buffers."""
+
+    writes_outputs = True
+
+    def __init__(self, name: str, **fields: Any) -> None:
+        super().__init__(name, "callback", compute=self.compute_new, may_fail=True, **fields)
+        REGISTRY[name] = self
+
+    def compute_into(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], **attrs: Any) -> None:
+        getattr(world(), self.name)(inputs[0], outputs[0], **attrs)
+
+    def compute_new(self, x: np.ndarray, **attrs: Any) -> np.ndarray:
+        out = np.empty(x.shape, x.dtype)
+        self.compute_into([np.asarray(x, order="C")], [out], **attrs)
+        return out
+
+
+def _infer_broadcast(x: Spec, label: str) -> Spec:
+    expect(isinstance(label, str), "a string for the label", label)
+    return Spec(x.shape, x.dtype)
+
+
+def _infer_all_reduce(x: Spec, op: str, label: str) -> Spec:
+    expect(isinstance(op, str) and op in ("sum", "max", "min"), "'sum', 'max' or 'min' for op", repr(op))
+    check_dtypes("if", x)
+    return _infer_broadcast(x, label)
+
+
+def _all_reduce_gradient(g: Any, out: Any, x: Any, op: str, label: str) -> Any:
+    """Of the sum of all the ranks' targets, since each of them reads this rank's `x`."""
+    total = ALL_REDUCE(g, op="sum", label=f"{label}'")
+    if op == "sum":
+        return total
+    chosen = (x == out) | (x != x)
+    return where(chosen, total / ALL_REDUCE(as_value(chosen, x.dtype), op="sum", label=f"{label} ties"), 0)
+
+
+ALL_REDUCE = Collective("all_reduce", infer=_infer_all_reduce, gradient=per_input(_all_reduce_gradient))
+# Rank 0's value, on every rank.
+FROM_RANK_0 = Collective("from_rank_0", infer=_infer_broadcast)
