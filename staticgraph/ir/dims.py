@@ -227,6 +227,34 @@ def minimum(a: Size, b: Size) -> Size:
     return b if is_nonnegative(a - b) else a if is_nonnegative(b - a) else _of_atom("min", *sorted((a, b), key=repr))
 
 
+def from_end(index: Size, size: Size) -> Size:
+    """A Python index as a position: a negative one counts from the end."""
+    is_negative = minimum(maximum(-index, 0), 1)
+    return index if is_nonnegative(index) else index + size * is_negative
+
+
+def slice_bound(bound: Size, size: Size, least: int = 0) -> Size:
+    """Where a slice's start or stop falls, from `least` (-1 for a negative step) to `size + least`."""
+    if is_nonnegative(bound):
+        return minimum(bound, size + least)
+    position = maximum(from_end(bound, size), least)
+    return minimum(position, size + least) if isinstance(bound, Dim) else position
+
+
+def slice_region(start: Size | None, stop: Size | None, step: int, size: Size) -> tuple[Any, int, Any]:
+    """The first position, the step and the number of elements of a Python slice."""
+    if step == 0:
+        raise InvalidValueError("expected a slice's step to be nonzero, got 0")
+    least = 0 if step > 0 else -1
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+    first = first if start is None else slice_bound(start, size, least)
+    last = last if stop is None else slice_bound(stop, size, least)
+    span = last - first if step > 0 else first - last
+    if start is not None and stop is not None:  # an open end is never on the wrong side of the other
+        span = maximum(span, 0)
+    return first, step, (span + abs(step) - 1) // abs(step)
+
+
 def may_equal(a: Size, b: Size) -> bool:
     return a == b or isinstance(a, Dim) or isinstance(b, Dim)
 

@@ -1,9 +1,12 @@
 """The ops, one file per family. `__all__` lists the public ones, which `staticgraph` exports."""
 
-from staticgraph.ops import gathering as _gathering
 from staticgraph.ops import numpy_protocol as _numpy_protocol
+from staticgraph.ops.activations import elu, gelu, leaky_relu, log_sigmoid, log_softmax, relu, silu, softmax, softplus
+from staticgraph.ops.attention import dropout, scaled_dot_product_attention
 from staticgraph.ops.control import cond, scan, while_loop
+from staticgraph.ops.convolution import conv1d, conv2d, conv_transpose2d
 from staticgraph.ops.creation import full, full_like, ones, ones_like, zeros, zeros_like
+from staticgraph.ops.cumulative import cumprod, cumsum, prod
 from staticgraph.ops.elementwise import (
     abs,
     add,
@@ -40,6 +43,18 @@ from staticgraph.ops.elementwise import (
     subtract,
     where,
 )
+from staticgraph.ops.indexing import (
+    argsort,
+    embedding,
+    index_put,
+    one_hot,
+    sequence_mask,
+    sort,
+    take,
+    take_along_axis,
+    topk,
+)
+from staticgraph.ops.losses import binary_cross_entropy_with_logits, cross_entropy, huber_loss, l1_loss, mse_loss
 from staticgraph.ops.maths import (
     arccos,
     arcsin,
@@ -65,11 +80,29 @@ from staticgraph.ops.maths import (
     tan,
     tanh,
 )
+from staticgraph.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from staticgraph.ops.operands import cast, constant
+from staticgraph.ops.pooling import avg_pool2d, max_pool2d
 from staticgraph.ops.products import linear, matmul
 from staticgraph.ops.random import normal, randint, uniform
 from staticgraph.ops.reductions import max, mean, min, sum
+from staticgraph.ops.shapes import (
+    diagonal,
+    expand_dims,
+    flatten,
+    flip,
+    pad,
+    roll,
+    split,
+    squeeze,
+    stack,
+    tile,
+    tril,
+    triu,
+    unstack,
+)
 from staticgraph.ops.state import assign
+from staticgraph.ops.statistics import all, any, argmax, argmin, logsumexp, norm, std, var
 from staticgraph.ops.views import broadcast_to, concat, reshape, swapaxes, transpose
 
 __all__ = [name for name, item in globals().items() if callable(item) and not name.startswith("_")]

@@ -6,18 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.dims import as_shape
+from staticgraph.ir.dims import Shape, as_shape
 from staticgraph.ir.dtypes import as_dtype, float32, int64
 from staticgraph.ir.value import Spec
 from staticgraph.ops.apply import public
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.registry import define
-from staticgraph.ops.views import BROADCAST_TO
+from staticgraph.ops.views import BROADCAST_TO, with_shape
 
 # 0, 1, ..., size - 1
 IOTA = define(
     "iota", "source", infer=lambda size: Spec((size,), int64), compute=lambda size: np.arange(size, dtype=int64)
 )
+
+
+def iota_along(shape: Shape, axis: int) -> Any:
+    """Each element's position along one axis, in a form that broadcasts to `shape`."""
+    return with_shape(IOTA(size=shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1)))
 
 
 @public

@@ -17,7 +17,7 @@ from staticgraph.ops.elementwise import unbroadcasting, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import check_dtypes
 from staticgraph.ops.registry import define, per_input
-from staticgraph.ops.views import with_shape
+from staticgraph.ops.views import move_axis, with_axes, with_shape
 
 
 def index_error(index: int, size: int) -> OutOfRangeError:
@@ -120,6 +120,12 @@ GATHER = define(
 SCATTER = define(
     "scatter", "indexing", infer=_infer_scatter, compute=_compute_scatter, gradient=_scatter_gradient, may_fail=True
 )
+
+
+def gather_axis(x: Any, index: Any, axis: int) -> Any:
+    """The entries at `index` along one axis, which the axes of `index` replace."""
+    rows, count = GATHER(move_axis(x, axis, 0), index), index.ndim
+    return with_axes(rows, [*range(count, count + axis), *range(count), *range(count + axis, rows.ndim)])
 
 
 def _infer_argsort_last(x: Spec) -> Spec:

@@ -163,12 +163,23 @@ def as_float(item: Any) -> Any:
     return promote(item, floating=True)[0]
 
 
+def as_int(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidTypeError(f"expected an int for {what}, got {value!r}") from None
+
+
+def as_real(value: Any, what: str) -> float:
+    """A setting such as `eps`, which is fixed when the op is recorded."""
+    if not isinstance(value, int | float | np.integer | np.floating):
+        raise InvalidTypeError(f"expected a number for {what}, got {value!r}")
+    return float(value)
+
+
 def as_axis(axis: Any, ndim: int) -> int:
     """An axis in [0, ndim)."""
-    try:
-        index = operator.index(axis)
-    except TypeError:
-        raise InvalidTypeError(f"expected an int for an axis, got {axis!r}") from None
+    index = as_int(axis, "an axis")
     if not -ndim <= index < ndim:
         raise InvalidAxisError(f"expected an axis of a value with {ndim} axes, got axis {index}")
     return index % ndim

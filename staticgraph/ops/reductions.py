@@ -23,6 +23,10 @@ def kept_shape(shape: Shape, axis: tuple[int, ...]) -> Shape:
     return tuple(1 if i in axis else size for i, size in enumerate(shape))
 
 
+def reduced_shape(shape: Shape, axis: tuple[int, ...], keepdims: bool) -> Shape:
+    return kept_shape(shape, axis) if keepdims else tuple(size for i, size in enumerate(shape) if i not in axis)
+
+
 def reduction_attrs(x: Any, axis: Any, keepdims: bool) -> dict[str, Any]:
     if x.ndim == 0 and isinstance(axis, int) and axis in (0, -1):
         axis = None
@@ -37,8 +41,7 @@ def reduction(
     def infer(x: Spec, axis: tuple[int, ...], keepdims: bool) -> Spec:
         check_axes(axis, x.ndim)
         expect(has_identity or 0 not in [x.shape[i] for i in axis], f"elements along the axes {axis}", x)
-        shape = kept_shape(x.shape, axis) if keepdims else tuple(n for i, n in enumerate(x.shape) if i not in axis)
-        return Spec(shape, check_dtypes(kinds, x))
+        return Spec(reduced_shape(x.shape, axis, keepdims), check_dtypes(kinds, x))
 
     def gradient(g: Any, out: Any, x: Any, axis: tuple[int, ...], keepdims: bool) -> Any:
         shape = kept_shape(x.shape, axis)

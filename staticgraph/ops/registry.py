@@ -28,6 +28,7 @@ class OpDef:
     compute: Callable[..., Any] | None = None  # (*arrays, **attrs) -> an array or a list; never writes its inputs
     gradient: GradientRule | None = None
     body: Callable[..., Any] | None = None  # (*values, **attrs) -> a value or a list
+    value_body: Callable[..., Any] | None = None  # a leaner body for when nothing will differentiate it
     rebuild: Callable[..., Any] | None = None  # for ops with blocks: (op, operands, attrs, inline) -> outputs
     has_many_outputs: bool = False
     may_fail: bool = False  # so it must not run where the program would not have run it

@@ -23,6 +23,14 @@ def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
     return (*items[:axis], item, *items[axis + 1 :])
 
 
+def inserted(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:axis], item, *items[axis:])
+
+
+def removed(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
+    return (*items[:axis], *items[axis + 1 :])
+
+
 def _infer_reshape(x: Spec, shape: Shape) -> Spec:
     size = math.prod(x.shape)
     expect(may_equal(math.prod(check_shape(shape)), size), f"a shape of {size} elements for {x}", format_shape(shape))
@@ -53,6 +61,11 @@ def with_shape(x: Any, shape: Sequence[Any]) -> Any:
     return x if x.shape == tuple(shape) else RESHAPE(x, shape=tuple(shape))
 
 
+def with_last_axis(x: Any) -> Any:
+    """`x[..., None]`."""
+    return RESHAPE(x, shape=(*x.shape, 1))
+
+
 def _infer_transpose(x: Spec, axes: tuple[int, ...]) -> Spec:
     check_axes(axes, x.ndim)
     expect(len(axes) == x.ndim, f"all the axes of {x}", axes)
@@ -67,6 +80,16 @@ TRANSPOSE = define(
     "transpose", "view", infer=_infer_transpose, compute=lambda x, axes: x.transpose(axes),
     gradient=per_input(lambda g, out, x, axes: TRANSPOSE(g, axes=inverse_permutation(axes))),
 )  # fmt: skip
+
+
+def with_axes(x: Any, axes: Sequence[int]) -> Any:
+    """`transpose`, recording nothing when the order is already right."""
+    return x if tuple(axes) == tuple(range(x.ndim)) else TRANSPOSE(x, axes=tuple(axes))
+
+
+def move_axis(x: Any, source: int, destination: int) -> Any:
+    source, destination = as_axis(source, x.ndim), as_axis(destination, x.ndim)
+    return with_axes(x, inserted(removed(range(x.ndim), source), destination, source))
 
 
 @public
@@ -84,13 +107,13 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Any:
     return TRANSPOSE(x, axes=replaced(replaced(range(x.ndim), a, b), b, a))
 
 
-def _expect_broadcast(small: Shape, large: Shape) -> None:
+def check_broadcast(small: Shape, large: Shape) -> None:
     fits = len(small) <= len(large) and all(a == 1 or may_equal(a, b) for a, b in zip(small[::-1], large[::-1]))
     expect(fits, f"a shape that broadcasts to {format_shape(large)}", format_shape(small))
 
 
 def _infer_broadcast_to(x: Spec, shape: Shape) -> Spec:
-    _expect_broadcast(x.shape, check_shape(shape))
+    check_broadcast(x.shape, check_shape(shape))
     return Spec(shape, x.dtype)
 
 
@@ -112,7 +135,7 @@ def spread(x: Any, shape: Sequence[Any]) -> Any:
 
 
 def _infer_sum_to(x: Spec, shape: Shape) -> Spec:
-    _expect_broadcast(check_shape(shape), x.shape)
+    check_broadcast(check_shape(shape), x.shape)
     return Spec(shape, check_dtypes("f", x))
 
 

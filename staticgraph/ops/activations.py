@@ -1,0 +1,162 @@
+"""Activations, as `torch.nn.functional` defines them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ops.apply import public
+from staticgraph.ops.elementwise import ASSIGN, stop_gradient, where
+from staticgraph.ops.inference import expect
+from staticgraph.ops.maths import SOFTPLUS, erf, exp, expm1, log, sigmoid, tanh
+from staticgraph.ops.operands import as_axis, as_float, as_real, as_value
+from staticgraph.ops.reductions import max, sum
+from staticgraph.ops.registry import OpDef, composite, per_input
+
+
+def _with_gradient(name: str, body: Callable[..., Any], rule: Callable[..., Any], reads_output: bool = False) -> OpDef:
+    """Define a composite of one operand, and the composite `name_grad` of the cotangent and its input or output."""
+    backward = composite(f"{name}_grad")(rule)
+    gradient = per_input(lambda g, out, x, **attrs: backward(g, out if reads_output else x, **attrs))
+    return composite(name, gradient=gradient)(body)
+
+
+_RELU = _with_gradient("relu", lambda x: where(x <= 0, 0, x), lambda g, y: where(y <= 0, 0, g), reads_output=True)
+_LEAKY_RELU = _with_gradient(
+    "leaky_relu",
+    lambda x, negative_slope: where(x > 0, x, x * negative_slope),
+    lambda g, x, negative_slope: where(x > 0, g, g * negative_slope),
+)
+# The inner `where` keeps the side that is not taken finite, or its gradient would be 0 * inf.
+_ELU = _with_gradient(
+    "elu",
+    lambda x, alpha: where(x > 0, x, alpha * expm1(where(x > 0, 0, x))),
+    lambda g, x, alpha: where(x > 0, g, g * (alpha * exp(where(x > 0, 0, x)))),
+)
+
+
+@public
+def relu(x: Any) -> Any:
+    """`x` where it is positive and 0 elsewhere. The gradient at 0 is 0."""
+    x = as_value(x)
+    return _RELU(x if x.dtype.kind == "i" else as_float(x))
+
+
+@public
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Any:
+    """`x` where it is positive and `negative_slope * x` elsewhere."""
+    return _LEAKY_RELU(as_float(x), negative_slope=as_real(negative_slope, "negative_slope"))
+
+
+@public
+def elu(x: Any, alpha: float = 1.0) -> Any:
+    """`x` where it is positive and `alpha * (exp(x) - 1)` elsewhere."""
+    return _ELU(as_float(x), alpha=as_real(alpha, "alpha"))
+
+
+_GELU_LINEAR = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+def _gelu_sigmoid(x: Any, approximate: bool) -> Any:
+    """The curve from -1 to 1 that gates `x`."""
+    return tanh(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x))) if approximate else erf(x * math.sqrt(0.5))
+
+
+def _gelu_gradient(g: Any, x: Any, approximate: bool) -> Any:
+    curve = _gelu_sigmoid(x, approximate)
+    if approximate:
+        density = (1 - curve * curve) * (0.5 * _GELU_LINEAR + 1.5 * _GELU_CUBIC * (x * x))
+    else:
+        density = exp(-0.5 * (x * x)) * (0.5 * _GELU_LINEAR)
+    return g * ((0.5 * curve + 0.5) + x * density)
+
+
+_GELU = _with_gradient("gelu", lambda x, approximate: x * (0.5 * _gelu_sigmoid(x, approximate) + 0.5), _gelu_gradient)
+
+
+@public
+def gelu(x: Any, approximate: bool | str = False) -> Any:
+    """`x` times the normal distribution function of `x`; with `approximate` (True or "tanh"), its tanh form."""
+    expect(approximate in (False, True, "none", "tanh"), "a bool, 'none' or 'tanh' for approximate", repr(approximate))
+    return _GELU(as_float(x), approximate=approximate in (True, "tanh"))
+
+
+def _silu_gradient(g: Any, x: Any) -> Any:
+    gate = sigmoid(x)
+    return g * (gate + x * gate * (1 - gate))
+
+
+_SILU = _with_gradient("silu", lambda x: x * sigmoid(x), _silu_gradient)
+_LOG_SIGMOID = _with_gradient("log_sigmoid", lambda x: -SOFTPLUS(-x), lambda g, x: g * sigmoid(-x))
+
+
+@public
+def silu(x: Any) -> Any:
+    """`x * sigmoid(x)`."""
+    return _SILU(as_float(x))
+
+
+@public
+def log_sigmoid(x: Any) -> Any:
+    """`log(sigmoid(x))`, without underflow."""
+    return _LOG_SIGMOID(as_float(x))
+
+
+@public
+def softplus(x: Any, beta: float = 1.0, threshold: float | None = None) -> Any:
+    """`log(1 + exp(beta * x)) / beta`. It never overflows; with a `threshold` it is `x` where `beta * x` is above."""
+    x, beta = as_float(x), as_real(beta, "beta")
+    y = SOFTPLUS(x) if beta == 1 else SOFTPLUS(x * beta) / beta
+    return y if threshold is None else where(x * beta > as_real(threshold, "threshold"), x, y)
+
+
+def below_maximum(x: Any, axis: int) -> Any:
+    """`x` less its greatest element along the axis. Softmax does not depend on the shift, so it has no gradient."""
+    return ASSIGN(x) if 0 in x.shape else x - stop_gradient(max(x, axis, keepdims=True))
+
+
+def _softmax(x: Any, axis: int) -> Any:
+    weights = exp(below_maximum(x, axis))
+    return weights * (1 / sum(weights, axis, keepdims=True))
+
+
+def _log_softmax(x: Any, axis: int) -> Any:
+    shifted = below_maximum(x, axis)
+    return shifted - log(sum(exp(shifted), axis, keepdims=True))
+
+
+_SOFTMAX = _with_gradient(
+    "softmax", _softmax, lambda g, y, axis: y * (g - sum(g * y, axis, keepdims=True)), reads_output=True
+)
+_LOG_SOFTMAX = _with_gradient(
+    "log_softmax", _log_softmax, lambda g, y, axis: g - exp(y) * sum(g, axis, keepdims=True), reads_output=True
+)
+
+
+@composite("masked_softmax", gradient=_SOFTMAX.gradient)
+def MASKED_SOFTMAX(x: Any, axis: int) -> Any:
+    """Softmax, except that a line of nothing but -inf gives zeros."""
+    if 0 in x.shape:
+        return ASSIGN(x)
+    top = stop_gradient(max(x, axis, keepdims=True))
+    is_masked = top == -np.inf
+    weights = exp(x - where(is_masked, 0, top))
+    return weights * (1 / where(is_masked, 1, sum(weights, axis, keepdims=True)))
+
+
+@public
+def softmax(x: Any, axis: int = -1) -> Any:
+    """`exp(x)`, scaled to sum to 1 along the axis."""
+    x = as_float(x)
+    return _SOFTMAX(x, axis=as_axis(axis, x.ndim or 1))
+
+
+@public
+def log_softmax(x: Any, axis: int = -1) -> Any:
+    """`log(softmax(x))`, without underflow."""
+    x = as_float(x)
+    return _LOG_SOFTMAX(x, axis=as_axis(axis, x.ndim or 1))

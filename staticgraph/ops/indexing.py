@@ -1,0 +1,343 @@
+"""NumPy's indexing, and the ops that look up, place and order elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import InvalidTypeError, OutOfRangeError, UnsupportedError
+from staticgraph.ir import dims
+from staticgraph.ir.context import context
+from staticgraph.ir.dims import Dim, Shape, Size, as_size, broadcast_shapes, check_shape, format_shape, may_equal
+from staticgraph.ir.dtypes import as_dtype, bool_, int32, int64
+from staticgraph.ir.value import Value
+from staticgraph.ops.apply import public
+from staticgraph.ops.creation import IOTA, iota_along, zeros_like
+from staticgraph.ops.elementwise import stop_gradient, where
+from staticgraph.ops.gathering import ARGSORT_LAST, CHECK_INDEX, GATHER, SCATTER, gather_axis, index_error
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_axis, as_int, as_value, check_dtypes
+from staticgraph.ops.registry import composite, per_input
+from staticgraph.ops.shapes import flip
+from staticgraph.ops.views import (
+    RESHAPE,
+    SLICE,
+    inverse_permutation,
+    move_axis,
+    slice_axis,
+    spread,
+    with_axes,
+    with_last_axis,
+    with_shape,
+)
+
+# An `index` attr is a tuple of these, of sizes, of None and of (start, stop, step). Each ARRAY is an operand.
+_ARRAY, _ELLIPSIS = "array", "..."
+
+
+def as_indices(item: Any) -> Any:
+    """`item` as an integer Value. Like NumPy, it takes an empty list for integers."""
+    is_empty = isinstance(item, list | tuple) and not item
+    value = as_value(np.array(item, int64) if is_empty else list(item) if isinstance(item, range) else item)
+    if value.dtype.kind != "i":
+        raise InvalidTypeError(f"expected integer indices, got {value.spec}")
+    return value
+
+
+def _as_mask(item: Any) -> np.ndarray | None:
+    """The bool array that an index entry is, if it is one."""
+    if isinstance(item, Value):
+        if item.dtype is bool_ and context.block is not None:
+            raise UnsupportedError("a bool index gives a shape that depends on data; use sg.where in a program")
+        return item.numpy() if item.dtype is bool_ else None  # type: ignore[attr-defined]
+    first = item
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, bool | np.bool_) or (isinstance(first, np.ndarray) and first.dtype == bool_):
+        mask = np.asarray(item)
+        return mask if mask.dtype == bool_ else None
+    return None
+
+
+def _encode(shape: Shape, index: Any) -> tuple[tuple[Any, ...], list[Any]]:
+    """An index as an attr and a list of integer Values."""
+    entries: list[Any] = []
+    arrays, masks = [], {}
+    for item in index if isinstance(index, tuple) else (index,):
+        if item is None or item is Ellipsis:
+            entries.append(item and _ELLIPSIS)
+        elif isinstance(item, slice):
+            start, stop = (None if end is None else as_size(end, "a slice's bound") for end in (item.start, item.stop))
+            entries.append((start, stop, 1 if item.step is None else as_int(item.step, "a slice's step")))
+        elif (mask := _as_mask(item)) is not None:
+            expect(mask.ndim, "a bool index with at least one axis", mask)
+            masks[len(entries)] = mask
+            entries += [_ARRAY] * mask.ndim
+            arrays += [as_indices(positions) for positions in mask.nonzero()]
+        elif dims.is_size(item):
+            entries.append(as_size(item))
+        else:
+            entries.append(_ARRAY)
+            arrays.append(as_indices(item))
+    for place, mask in masks.items():
+        axis = _first_axes(entries, len(shape))[place]
+        if not dims.shapes_may_equal(mask.shape, covered := shape[axis : axis + mask.ndim]):
+            raise OutOfRangeError(f"expected a mask of shape {format_shape(covered)}, got {format_shape(mask.shape)}")
+    return tuple(entries), arrays
+
+
+def _first_axes(index: Sequence[Any], rank: int) -> list[int]:
+    """The axis at which each entry starts, and then the first axis that no entry covers."""
+    count = sum(entry is not None and entry != _ELLIPSIS for entry in index)
+    if count > rank or index.count(_ELLIPSIS) > 1:
+        raise OutOfRangeError(
+            f"expected at most {rank} indices and one '...', got {count} and {index.count(_ELLIPSIS)}"
+        )
+    axes = [0]
+    for entry in index:
+        axes.append(axes[-1] + (0 if entry is None else rank - count if entry == _ELLIPSIS else 1))
+    return axes
+
+
+def _position(index: Size, size: Size) -> Size:
+    if dims.is_static((index, size)) and not -size <= index < size:
+        raise index_error(index, size)  # type: ignore[arg-type]
+    return dims.from_end(index, size)
+
+
+def _basic_part(x: Any, index: Sequence[Any]) -> tuple[Any, list[int], int]:
+    """`x` under an index's ints, slices and new axes; the axes left for its arrays; and where their result goes."""
+    regions = [(0, 1, size) for size in x.shape]
+    shape: list[Size] = []
+    array_axes, places, axes = [], {}, _first_axes(index, x.ndim)
+    for place, (entry, axis, end) in enumerate(zip(index, axes, axes[1:])):
+        if entry is None:
+            shape.append(1)
+        elif entry == _ELLIPSIS:
+            shape += x.shape[axis:end]
+        elif type(entry) is tuple:
+            regions[axis] = dims.slice_region(*entry, x.shape[axis])
+            shape.append(regions[axis][2])
+        elif entry == _ARRAY:
+            places[place] = len(shape)
+            array_axes.append(len(shape))
+            shape.append(x.shape[axis])
+        else:
+            places[place] = len(shape)
+            regions[axis] = (_position(entry, x.shape[axis]), 1, 1)
+    shape += x.shape[axes[-1] :]
+    if regions != [(0, 1, size) for size in x.shape]:
+        starts, steps, sizes = zip(*regions)
+        x = SLICE(x, starts=starts, steps=steps, sizes=sizes)
+    # NumPy's rule: the arrays' axes stay in place if the arrays and ints are side by side, and else go first.
+    is_adjacent = places and max(places) - min(places) + 1 == len(places)
+    return with_shape(x, shape), array_axes, places[min(places)] if is_adjacent else 0
+
+
+def _result_order(rank: int, arrays: Sequence[Any], place: int) -> list[int]:
+    """The transpose that moves the leading axes of a gather to `place`."""
+    count = max(array.ndim for array in arrays)
+    return [*range(count, count + place), *range(count), *range(count + place, rank)]
+
+
+def _to_front(rank: int, axes: Sequence[int]) -> list[int]:
+    return [*axes, *(axis for axis in range(rank) if axis not in axes)]
+
+
+@composite("getitem")
+def _GETITEM(x: Any, *arrays: Any, index: tuple[Any, ...]) -> Any:
+    part, axes, place = _basic_part(x, index)
+    expect(len(axes) == len(arrays), f"{len(axes)} index arrays", len(arrays))
+    if not arrays:
+        return RESHAPE(x, shape=x.shape) if part is x else part
+    gathered = GATHER(with_axes(part, _to_front(part.ndim, axes)), *arrays)
+    return with_axes(gathered, _result_order(gathered.ndim, arrays, place))
+
+
+@public
+def getitem(x: Any, index: Any) -> Any:
+    """`x[index]`, with ints, dims, slices, None, `...`, integer arrays and bool arrays that are known now."""
+    x = as_value(x)
+    entries, arrays = _encode(x.shape, index)
+    return _GETITEM(x, *arrays, index=entries)
+
+
+def _fitted(value: Any, shape: Shape) -> Any:
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = RESHAPE(value, shape=value.shape[1:])
+    return spread(value, shape)
+
+
+@composite("index_put")
+def _INDEX_PUT(x: Any, value: Any, *arrays: Any, index: tuple[Any, ...], accumulate: bool) -> Any:
+    if accumulate and x.dtype is bool_:
+        return _INDEX_PUT(as_value(x, int64), as_value(value, int64), *arrays, index=index, accumulate=True) != 0
+    if not arrays or any(entry not in (_ARRAY, _ELLIPSIS, (None, None, 1)) for entry in index):
+        # Reading the index from a table of positions says where each value goes.
+        positions = _GETITEM(with_shape(IOTA(size=x.size), x.shape), *arrays, index=index)
+        flat = SCATTER(with_shape(x, (x.size,)), _fitted(value, positions.shape), positions, accumulate=accumulate)
+        return with_shape(flat, x.shape)
+    _, axes, place = _basic_part(x, index)
+    order = _to_front(x.ndim, axes)
+    front = with_axes(x, order)
+    shape = broadcast_shapes(*(array.shape for array in arrays)) + front.shape[len(arrays) :]
+    moved = _result_order(len(shape), arrays, place)
+    value = with_axes(_fitted(value, tuple(shape[axis] for axis in moved)), inverse_permutation(moved))
+    return with_axes(SCATTER(front, value, *arrays, accumulate=accumulate), inverse_permutation(order))
+
+
+@public
+def index_put(x: Any, indices: Any, value: Any, accumulate: bool = False) -> Any:
+    """A copy of `x` after `x[indices] = value`, or with `value` added there. Of repeated writes the last one stays.
+
+    `indices` is anything that `x[...]` takes; a list of arrays counts as a tuple of them. A bool Variable may be
+    the index when every place that it selects gets the same value.
+
+    >>> counts = sg.index_put(sg.zeros([10]), (labels,), 1.0, accumulate=True)
+    """
+    x = as_value(x)
+    value = as_value(value, x.dtype)
+    if isinstance(indices, list) and indices and all(getattr(item, "ndim", 0) for item in indices):
+        indices = tuple(indices)
+    mask = indices[0] if isinstance(indices, tuple) and len(indices) == 1 else indices
+    if isinstance(mask, Value) and mask.dtype is bool_ and value.ndim <= x.ndim - mask.ndim:
+        expect(dims.shapes_may_equal(mask.shape, x.shape[: mask.ndim]), f"a mask of the leading axes of {x.spec}", mask)
+        mask, value = with_shape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), spread(value, x.shape)
+        return where(spread(mask, x.shape), x + value if accumulate else value, x)
+    entries, arrays = _encode(x.shape, indices)
+    return _INDEX_PUT(x, value, *arrays, index=entries, accumulate=bool(accumulate))
+
+
+@composite("take")
+def _TAKE(x: Any, indices: Any, axis: int | None) -> Any:
+    if axis is None or x.ndim == 0:
+        x = with_shape(x, (x.size,))
+    return gather_axis(x, indices, as_axis(axis or 0, x.ndim))
+
+
+@public
+def take(x: Any, indices: Any, axis: int | None = None) -> Any:
+    """The entries at `indices` along an axis; without one, of the flattened `x`."""
+    x = as_value(x)
+    return _TAKE(x, as_indices(indices), axis=None if axis is None else as_axis(axis, x.ndim or 1))
+
+
+@composite("take_along_axis")
+def _TAKE_ALONG_AXIS(x: Any, indices: Any, axis: int) -> Any:
+    expect(indices.ndim == x.ndim, f"indices with {x.ndim} axes", indices)
+    return GATHER(x, *(indices if i == axis else iota_along(x.shape, i) for i in range(x.ndim)))
+
+
+@public
+def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Any:
+    """From each line of `x` along the axis, the entries that the same line of `indices` names."""
+    x = as_value(x)
+    if axis is None:
+        x, axis = with_shape(x, (x.size,)), 0
+    return _TAKE_ALONG_AXIS(x, as_indices(indices), axis=as_axis(axis, x.ndim))
+
+
+def _embedding_gradient(g: Any, out: Any, ids: Any, table: Any, sparse: bool, padding_idx: int | None) -> Any:
+    if padding_idx is not None:
+        g = where(with_last_axis(ids == padding_idx), 0, g)
+    return SCATTER(zeros_like(table), g, ids, accumulate=True)
+
+
+@composite("embedding", gradient=per_input(None, _embedding_gradient))
+def _EMBEDDING(ids: Any, table: Any, sparse: bool, padding_idx: int | None) -> Any:
+    expect(table.ndim == 2, "a table of shape [rows,width]", table)
+    rows = GATHER(table, CHECK_INDEX(ids, size=table.shape[0], wrap=False))
+    return rows if padding_idx is None else where(with_last_axis(ids == padding_idx), stop_gradient(rows), rows)
+
+
+@public
+def embedding(ids: Any, table: Any, sparse: bool = False, padding_idx: int | None = None) -> Any:
+    """The rows of `table` that `ids` name. A negative id is out of range.
+
+    The row `padding_idx` gets no gradient. With `sparse`, optimizers update only the rows that were read.
+    """
+    ids, table = as_indices(ids), as_value(table)
+    if padding_idx is not None and table.ndim:
+        padding_idx = _position(as_int(padding_idx, "padding_idx"), table.shape[0])  # type: ignore[assignment]
+    return _EMBEDDING(ids, table, sparse=bool(sparse), padding_idx=padding_idx)
+
+
+def is_class(labels: Any, count: Size) -> Any:
+    """One-hot rows of bools. A label outside [0, count) fails the run."""
+    labels, classes = CHECK_INDEX(labels, size=count, wrap=False), IOTA(size=count)
+    if not isinstance(count, Dim) and count < 2**31:  # twice as many fit a vector register
+        labels, classes = as_value(labels, int32), as_value(classes, int32)
+    return with_last_axis(labels) == classes
+
+
+_ONE_HOT = composite("one_hot")(lambda x, num_classes, dtype: as_value(is_class(x, num_classes), dtype))
+
+
+@public
+def one_hot(x: Any, num_classes: Any, dtype: Any = "int64") -> Any:
+    """A new last axis that is 1 at each element's class and 0 elsewhere. A negative class is out of range."""
+    return _ONE_HOT(as_indices(x), num_classes=as_size(num_classes, "num_classes"), dtype=as_dtype(dtype))
+
+
+@composite("sequence_mask")
+def _SEQUENCE_MASK(lengths: Any, maxlen: Size, dtype: np.dtype) -> Any:
+    check_dtypes("i", lengths)
+    return as_value(IOTA(size=maxlen) < with_last_axis(lengths), dtype)
+
+
+@public
+def sequence_mask(lengths: Any, maxlen: Any, dtype: Any = "bool") -> Any:
+    """A new last axis of size `maxlen` that is true at the positions before each length."""
+    return _SEQUENCE_MASK(as_indices(lengths), maxlen=as_size(maxlen, "maxlen"), dtype=as_dtype(dtype))
+
+
+@composite("argsort")
+def _ARGSORT(x: Any, axis: int, descending: bool) -> Any:
+    keys = move_axis(as_value(x, int32) if x.dtype is bool_ else x, axis, -1)
+    # Reversing before and after keeps equal elements in their order, with no negation to overflow.
+    order = keys.shape[-1] - 1 - flip(ARGSORT_LAST(flip(keys, -1)), -1) if descending else ARGSORT_LAST(keys)
+    return move_axis(order, -1, axis)
+
+
+@composite("sort")
+def _SORT(x: Any, axis: int, descending: bool) -> Any:
+    return _TAKE_ALONG_AXIS(x, _ARGSORT(x, axis=axis, descending=descending), axis=axis)
+
+
+@composite("topk", has_many_outputs=True)
+def _TOPK(x: Any, k: Size, axis: int, largest: bool) -> list[Any]:
+    spare = x.shape[axis] - check_shape((k,))[0]
+    expect(isinstance(spare, Dim) or spare >= 0, f"a k of at most {x.shape[axis]}", k)
+    indices = slice_axis(_ARGSORT(x, axis=axis, descending=largest), axis, 0, k)
+    return [_TAKE_ALONG_AXIS(x, indices, axis=axis), indices]
+
+
+def _ordered(op: Any, x: Any, axis: int | None, descending: bool) -> Any:
+    x = as_value(x)
+    lines = with_shape(x, (math.prod(x.shape),)) if axis is None or x.ndim == 0 else x
+    result = op(lines, axis=as_axis(axis or 0, lines.ndim), descending=bool(descending))
+    return result if axis is None else with_shape(result, x.shape)
+
+
+@public
+def argsort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
+    """The indices that sort `x` along an axis. Equal elements keep their order, and NaN counts as the greatest."""
+    return _ordered(_ARGSORT, x, axis, descending)
+
+
+@public
+def sort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
+    """`x` in the order of `argsort`."""
+    return _ordered(_SORT, x, axis, descending)
+
+
+@public
+def topk(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
+    """The `k` greatest (or least) elements along an axis, best first, and their indices."""
+    x, k = as_value(x), as_size(k, "k")
+    lines = x if x.ndim else with_last_axis(x)
+    values, indices = _TOPK(lines, k=k, axis=as_axis(axis, lines.ndim), largest=bool(largest))
+    return (with_shape(values, ()), with_shape(indices, ())) if not x.ndim and may_equal(k, 1) else (values, indices)

@@ -1,0 +1,157 @@
+"""Losses, as `torch.nn.functional` defines them. `reduction` is "mean", "sum" or "none"."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from staticgraph.errors import InvalidTypeError, user_source
+from staticgraph.ir.dims import Dim, broadcast_shapes, format_shape, shapes_may_equal
+from staticgraph.ir.dtypes import int64
+from staticgraph.ops.activations import below_maximum, log_softmax, softmax
+from staticgraph.ops.apply import public
+from staticgraph.ops.elementwise import abs, square, where
+from staticgraph.ops.indexing import is_class
+from staticgraph.ops.inference import expect
+from staticgraph.ops.maths import SOFTPLUS, exp, log
+from staticgraph.ops.operands import as_int, as_real, as_value, promote, result_dtype
+from staticgraph.ops.reductions import mean, sum
+from staticgraph.ops.registry import composite, per_input
+from staticgraph.ops.views import spread, with_last_axis, with_shape
+
+
+def _reduced(losses: Any, reduction: str) -> Any:
+    expect(reduction in ("mean", "sum", "none"), "'mean', 'sum' or 'none' for reduction", repr(reduction))
+    return losses if reduction == "none" else sum(losses) if reduction == "sum" else mean(losses)
+
+
+@composite("class_loss_grad")
+def _CLASS_LOSS_GRAD(g: Any, logits: Any, chosen: Any) -> Any:
+    return (softmax(logits) - as_value(chosen, logits.dtype)) * with_last_axis(g)
+
+
+@composite("class_loss", gradient=per_input(lambda g, out, logits, chosen: _CLASS_LOSS_GRAD(g, logits, chosen)))
+def _CLASS_LOSS(logits: Any, chosen: Any) -> Any:
+    """Minus the log-probability of the one chosen class in each row. With no gather, a row is one fused loop."""
+    shifted = below_maximum(logits, -1)
+    return log(sum(exp(shifted), -1)) - sum(where(chosen, shifted, 0), -1)
+
+
+@composite("cross_entropy")
+def _CROSS_ENTROPY(
+    logits: Any, labels: Any, weight: Any, ignore_index: int, label_smoothing: float, reduction: str
+) -> Any:
+    expect(logits.ndim > 0, "logits with the classes on their last axis", logits)
+    expect(0 <= label_smoothing <= 1, "a label_smoothing from 0 to 1", label_smoothing)
+    classes, is_soft = logits.shape[-1], labels.dtype.kind == "f"
+    expect(weight is None or shapes_may_equal(weight.shape, (classes,)), f"a weight of shape [{classes}]", weight)
+    rows, whole = format_shape(logits.shape[:-1]), format_shape(logits.shape)
+    fits = shapes_may_equal(labels.shape, logits.shape if is_soft else logits.shape[:-1])
+    expect(fits, f"integer labels of shape {rows} or probabilities of shape {whole}", labels)
+
+    def weighted(x: Any) -> Any:
+        return x if weight is None else x * weight
+
+    if is_soft:
+        if label_smoothing:
+            labels = labels * (1 - label_smoothing) + label_smoothing / as_value(classes, labels.dtype)
+        return _reduced(-sum(log_softmax(logits) * weighted(labels), -1), reduction)
+    labels = as_value(labels, int64)
+    counts = labels != ignore_index
+    chosen = is_class(where(counts, labels, 0), classes)
+    losses, shares = _CLASS_LOSS(logits, chosen), as_value(counts, logits.dtype)
+    if weight is not None:
+        shares = where(counts, sum(where(chosen, weight, 0), -1), 0)
+        losses = losses * shares
+    if label_smoothing:
+        losses = losses * (1 - label_smoothing) - mean(weighted(log_softmax(logits)), -1) * label_smoothing
+    losses = where(counts, losses, 0)
+    return sum(losses) / sum(shares) if reduction == "mean" else _reduced(losses, reduction)
+
+
+@public
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    """The negative log-likelihood of the labels under `softmax(logits)`, with the classes on the last axis.
+
+    `labels` holds one class for each row, or probabilities in the shape of `logits`. Rows labelled `ignore_index`
+    count for nothing, also in the mean. `weight` has one factor for each class.
+
+    >>> loss = sg.cross_entropy(net(x), y, label_smoothing=0.1)
+    """
+    kind = result_dtype(labels).kind
+    if kind == "b":
+        raise InvalidTypeError("expected integer labels or float probabilities, got bool")
+    if kind == "f":
+        logits, labels, weight = promote(logits, labels, weight, floating=True)
+    else:
+        (logits, weight), labels = promote(logits, weight, floating=True), as_value(labels)
+        if labels.ndim == logits.ndim and labels.shape[-1:] == (1,):  # a column of labels
+            labels = with_shape(labels, labels.shape[:-1])
+    return _CROSS_ENTROPY(
+        logits, labels, weight, ignore_index=as_int(ignore_index, "ignore_index"),
+        label_smoothing=as_real(label_smoothing, "label_smoothing"), reduction=reduction,
+    )  # fmt: skip
+
+
+def _pair(input: Any, target: Any) -> list[Any]:
+    pair = promote(input, target, floating=True)
+    shape = broadcast_shapes(*(x.shape for x in pair))
+    padded = [(1,) * (len(shape) - x.ndim) + x.shape for x in pair]
+    if all(any(n == 1 and (isinstance(m, Dim) or m > 1) for n, m in zip(own, shape)) for own in padded):
+        shapes, source = " and ".join(format_shape(x.shape) for x in pair), user_source()
+        message = f"the loss broadcasts {shapes} to {format_shape(shape)}, so it compares every input with every target"
+        warnings.warn_explicit(message, UserWarning, source.file, source.line)
+    return pair
+
+
+_MSE_LOSS = composite("mse_loss")(lambda x, target, reduction: _reduced(square(x - target), reduction))
+_L1_LOSS = composite("l1_loss")(lambda x, target, reduction: _reduced(abs(x - target), reduction))
+
+
+@public
+def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+    """The squared difference."""
+    return _MSE_LOSS(*_pair(input, target), reduction=reduction)
+
+
+@public
+def l1_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
+    """The absolute difference."""
+    return _L1_LOSS(*_pair(input, target), reduction=reduction)
+
+
+@composite("huber_loss")
+def _HUBER_LOSS(x: Any, target: Any, reduction: str, delta: float) -> Any:
+    expect(delta > 0, "a positive delta", delta)
+    error = x - target
+    is_far = abs(error) >= delta
+    return _reduced(where(is_far, delta * (abs(error) - 0.5 * delta), 0.5 * square(where(is_far, 0, error))), reduction)
+
+
+@public
+def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Any:
+    """Half the squared difference up to `delta`, continued linearly beyond."""
+    return _HUBER_LOSS(*_pair(input, target), reduction=reduction, delta=as_real(delta, "delta"))
+
+
+@composite("binary_cross_entropy_with_logits")
+def _BINARY_CROSS_ENTROPY(logits: Any, target: Any, weight: Any, pos_weight: Any, reduction: str) -> Any:
+    expect(shapes_may_equal(logits.shape, target.shape), f"a target of shape {format_shape(logits.shape)}", target)
+    positive = target if pos_weight is None else target * spread(pos_weight, target.shape)
+    losses = positive * SOFTPLUS(-logits) + (1 - target) * SOFTPLUS(logits)
+    return _reduced(losses if weight is None else losses * spread(weight, losses.shape), reduction)
+
+
+@public
+def binary_cross_entropy_with_logits(
+    input: Any, target: Any, weight: Any = None, reduction: str = "mean", pos_weight: Any = None
+) -> Any:
+    """The cross-entropy between `target` and `sigmoid(input)`. `pos_weight` scales the positive part only."""
+    return _BINARY_CROSS_ENTROPY(*promote(input, target, weight, pos_weight, floating=True), reduction=reduction)

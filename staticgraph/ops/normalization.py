@@ -1,0 +1,207 @@
+"""Layer, RMS, group and batch normalisation.
+
+Each gradient computes the statistics again from the input, so higher orders see how they depend on it.
+The executor shares them with the forward op.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.context import context
+from staticgraph.ir.dims import Size, may_equal, shapes_may_equal
+from staticgraph.ops.apply import public
+from staticgraph.ops.elementwise import ASSIGN, square, stop_gradient, where
+from staticgraph.ops.inference import expect
+from staticgraph.ops.maths import rsqrt
+from staticgraph.ops.operands import as_int, as_real, as_value, promote
+from staticgraph.ops.reductions import mean, sum
+from staticgraph.ops.registry import composite, per_input
+from staticgraph.ops.state import TRAIN_MODE, assign
+from staticgraph.ops.views import sum_to, with_shape
+
+
+def _check_vectors(size: Size, **vectors: Any) -> None:
+    for name, vector in vectors.items():
+        expect(vector is None or shapes_may_equal(vector.shape, (size,)), f"a {name} of shape [{size}]", vector)
+
+
+def _affine(x: Any, weight: Any, bias: Any = None) -> Any:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _row_mean(x: Any) -> Any:
+    return mean(x, -1, keepdims=True)
+
+
+def _unit_rows(x: Any, eps: float) -> tuple[Any, Any]:
+    """`x` scaled to a mean square of 1 along the last axis, and each row's factor."""
+    factor = rsqrt(_row_mean(square(x)) + eps)
+    return x * factor, factor
+
+
+@composite("layer_norm_grad")
+def _LAYER_NORM_GRAD(g: Any, x: Any, eps: float) -> Any:
+    unit, factor = _unit_rows(x - _row_mean(x), eps)
+    return (g - _row_mean(g) - unit * _row_mean(g * unit)) * factor
+
+
+@composite(
+    "layer_norm",
+    gradient=per_input(
+        lambda g, out, x, weight, bias, eps: _LAYER_NORM_GRAD(_affine(g, weight), x, eps=eps),
+        lambda g, out, x, weight, bias, eps: sum_to(g * _LAYER_NORM(x, None, None, eps=eps), weight.shape),
+        lambda g, out, x, weight, bias, eps: sum_to(g, bias.shape),
+    ),
+)
+def _LAYER_NORM(x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    expect(x.ndim > 0, "at least one axis", x)
+    _check_vectors(x.shape[-1], weight=weight, bias=bias)
+    return _affine(_unit_rows(x - _row_mean(x), eps)[0], weight, bias)
+
+
+@public
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """`x` with mean 0 and variance 1 along its last axis, times `weight`, plus `bias`."""
+    return _LAYER_NORM(*promote(x, weight, bias, floating=True), eps=as_real(eps, "eps"))
+
+
+@composite("rms_norm_grad")
+def _RMS_NORM_GRAD(g: Any, x: Any, eps: float) -> Any:
+    unit, factor = _unit_rows(x, eps)
+    return (g - unit * _row_mean(g * unit)) * factor
+
+
+@composite(
+    "rms_norm",
+    gradient=per_input(
+        lambda g, out, x, weight, eps: _RMS_NORM_GRAD(_affine(g, weight), x, eps=eps),
+        lambda g, out, x, weight, eps: sum_to(g * _RMS_NORM(x, None, eps=eps), weight.shape),
+    ),
+)
+def _RMS_NORM(x: Any, weight: Any, eps: float) -> Any:
+    expect(x.ndim > 0, "at least one axis", x)
+    _check_vectors(x.shape[-1], weight=weight)
+    return _affine(_unit_rows(x, eps)[0], weight)
+
+
+@public
+def rms_norm(x: Any, weight: Any = None, eps: float | None = None) -> Any:
+    """`x` with a mean square of 1 along its last axis, times `weight`. By default `eps` is the dtype's epsilon."""
+    x, weight = promote(x, weight, floating=True)
+    return _RMS_NORM(x, weight, eps=as_real(np.finfo(x.dtype).eps if eps is None else eps, "eps"))
+
+
+def _per_channel(vector: Any, x: Any) -> Any:
+    return None if vector is None else with_shape(vector, vector.shape + (1,) * (x.ndim - 2))
+
+
+@composite("group_norm")
+def _GROUP_NORM(x: Any, weight: Any, bias: Any, num_groups: int, eps: float) -> Any:
+    expect(x.ndim >= 2, "an input of shape [batch,channels,...]", x)
+    batch, channels, *space = x.shape
+    fits = num_groups > 0 and may_equal(channels % num_groups, 0)
+    expect(fits, f"a number of groups that divides {channels} channels", num_groups)
+    _check_vectors(channels, weight=weight, bias=bias)
+    groups = with_shape(x, (batch, num_groups, channels // num_groups * math.prod(space)))
+    unit = with_shape(_LAYER_NORM(groups, None, None, eps=eps), x.shape)
+    return _affine(unit, _per_channel(weight, x), _per_channel(bias, x))
+
+
+@public
+def group_norm(x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """Each sample's groups of channels (axis 1) normalised, then scaled and shifted per channel."""
+    operands = promote(x, weight, bias, floating=True)
+    return _GROUP_NORM(*operands, num_groups=as_int(num_groups, "num_groups"), eps=as_real(eps, "eps"))
+
+
+def _batch_axes(x: Any) -> tuple[int, ...]:
+    return (0, *range(2, x.ndim))
+
+
+def _batch_moments(x: Any) -> tuple[Any, Any]:
+    centre = mean(x, _batch_axes(x))
+    return centre, mean(square(x - _per_channel(centre, x)), _batch_axes(x))
+
+
+def _unit_channels(x: Any, running_mean: Any, running_var: Any, training: Any, eps: float) -> tuple[Any, Any]:
+    """`x` normalised by the batch's statistics or the running ones, and each channel's factor."""
+    centre, variance = _batch_moments(x)
+    if running_mean is not None:
+        centre, variance = where(training, centre, running_mean), where(training, variance, running_var)
+    factor = rsqrt(variance + eps)
+    return (x - _per_channel(centre, x)) * _per_channel(factor, x), factor
+
+
+def _batch_norm_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    g, (x, running_mean, running_var, weight, _, training) = cotangents[0], op.operands
+    if g is None:
+        return [None] * len(wanted)
+    axes, count = _batch_axes(x), math.prod(x.shape[:1] + x.shape[2:])
+    total = sum(g, axes) if wanted[0] or wanted[1] or wanted[4] else None
+    if not any(wanted[:4]):
+        return [None, None, None, None, total, None]
+    unit, factor = _unit_channels(x, running_mean, running_var, training, op.attrs["eps"])
+    projection = sum(g * unit, axes) if wanted[0] or wanted[2] or wanted[3] else None
+    gain = _affine(factor, weight) if any(wanted[:3]) else None
+    grads = [None, None, None, projection, total, None]
+    if wanted[0]:
+        through_statistics = _affine(unit, _per_channel(projection / count, x), _per_channel(total / count, x))  # type: ignore[operator]
+        grads[0] = (g - where(training, through_statistics, 0)) * _per_channel(gain, x)
+    if wanted[1]:
+        grads[1] = where(training, 0, -total * gain)  # type: ignore[operator]
+    if wanted[2]:
+        grads[2] = where(training, 0, -0.5 * projection * gain * factor)  # type: ignore[operator]
+    return grads
+
+
+@composite("batch_norm", has_many_outputs=True, gradient=_batch_norm_gradient)
+def _BATCH_NORM(
+    x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any, training: Any, momentum: float, eps: float
+) -> list[Any]:
+    """The result and, if there are running statistics, their next values."""
+    expect(x.ndim >= 2, "an input of shape [batch,channels,...]", x)
+    expect((running_mean is None) == (running_var is None), "both running statistics or neither", "one")
+    _check_vectors(x.shape[1], running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    unit, _ = _unit_channels(x, running_mean, running_var, training, eps)
+    y = _affine(unit, _per_channel(weight, x), _per_channel(bias, x))
+    if running_mean is None:
+        return [y]
+    (centre, variance), count = _batch_moments(x), as_value(math.prod(x.shape[:1] + x.shape[2:]), x.dtype)
+    # One value has no unbiased variance, and a NaN would stay in the running statistics for good.
+    moves = training & (count > 1)
+    pairs = ((running_mean, centre), (running_var, variance * (count / (count - 1))))
+    return [y, *(stop_gradient(where(moves, old * (1 - momentum) + new * momentum, old)) for old, new in pairs)]
+
+
+@public
+def batch_norm(
+    x: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    """Each channel (axis 1) normalised, times `weight`, plus `bias`.
+
+    With `training`, in a program in train mode, it uses the batch's statistics and moves the running ones towards
+    them by `momentum`, as state updates. Otherwise it uses the running ones, or the batch's if there are none.
+    """
+    updates = bool(training) and running_mean is not None
+    x, *statistics, weight, bias = promote(x, running_mean, running_var, weight, bias, floating=True)
+    if updates and context.block is None:  # eagerly they change in place, and the gradient reads the old values
+        statistics = [None if statistic is None else ASSIGN(statistic) for statistic in statistics]
+    mode = TRAIN_MODE() if updates else as_value(running_mean is None)
+    attrs = {"momentum": as_real(momentum, "momentum"), "eps": as_real(eps, "eps")}
+    y, *moved = _BATCH_NORM(x, *statistics, weight, bias, mode, **attrs)
+    for slot, value in zip((running_mean, running_var), moved if updates else ()):
+        assign(as_value(value, getattr(slot, "dtype", None)), slot)
+    return y
