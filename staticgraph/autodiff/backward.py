@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from staticgraph.autodiff.recompute import Recomputation
 from staticgraph.autodiff.walk import ReverseWalk
 from staticgraph.errors import InvalidTypeError, InvalidValueError, user_source
 from staticgraph.ir.context import context, default_main_program, using
@@ -78,6 +79,15 @@ class NamingWalk(ReverseWalk):
                     with using(origin=None, role="backward"):
                         callback(block, recorded)
         self.reported = len(self.block.ops)
+
+
+class RecomputingWalk(NamingWalk):
+    def __init__(self, checkpoints: Iterable[Variable], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.recomputation = Recomputation(checkpoints)
+
+    def differentiate(self, op: Op, cotangents: list[Any], wanted: list[bool]) -> Sequence[Any]:
+        return self.recomputation.differentiate(super().differentiate, op, cotangents, wanted)
 
 
 def as_list(items: Any) -> list[Any]:
@@ -160,6 +170,7 @@ def append_backward(
 
     A `data` with `stop_gradient = False` gets its gradient too, under the name `name@GRAD`.
     Each callback is called as `callback(block, op)` for each gradient op.
+    With `checkpoints`, a list of activations, those are kept and the ones between them are computed again.
     """
     if context.block is None:
         raise InvalidTypeError(f"expected a Variable for the loss, got {type(loss).__name__}")
@@ -177,6 +188,7 @@ def append_backward(
     parameters = [variable for variable in dict.fromkeys(chosen) if variable.trainable]
     feeds = [variable for variable in declared if variable.kind == "data" and not variable.stop_gradient]
     blocked = set(find_variables(no_grad_set, "no_grad_set entry"))
+    kept = find_variables(checkpoints, "checkpoint")
     with _in_backward_role("append_backward"):
-        grads = NamingWalk(parameters + feeds, blocked, callbacks).run([loss], [None])
+        grads = RecomputingWalk(kept, parameters + feeds, blocked, callbacks).run([loss], [None])
     return [(parameter, grad) for parameter, grad in zip(parameters, grads) if grad is not None]

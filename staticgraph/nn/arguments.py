@@ -28,3 +28,8 @@ def number(owner: object, name: str, value: Any, low: float = 0, below: float = 
 def require(owner: object, holds: object, expected: str, got: Any) -> None:
     if not holds:
         raise InvalidValueError(f"{type(owner).__name__}: expected {expected}, got {getattr(got, 'spec', got)}")
+
+
+def probability(owner: object, name: str, value: Any) -> float:
+    require(owner, number(owner, name, value, low=-math.inf) <= 1 and value >= 0, f"{name} in [0, 1]", value)
+    return float(value)

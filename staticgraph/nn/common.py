@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from staticgraph import ops
-from staticgraph.nn.arguments import count, number, require
+from staticgraph.nn.arguments import count, probability, require
 from staticgraph.nn.initializer import Normal, XavierUniform
 from staticgraph.nn.layer import Layer
-from staticgraph.ops.operands import as_axis, as_value
 
 
 class Affine(Layer):
@@ -86,8 +84,7 @@ class Dropout(Layer):
 
     def __init__(self, p: float = 0.5) -> None:
         super().__init__()
-        self.p = number(self, "p", p)
-        require(self, p <= 1, "p in [0, 1]", p)
+        self.p = probability(self, "p", p)
 
     def forward(self, x: Any) -> Any:
         return ops.dropout(x, self.p, self.training) if self.p else x
@@ -101,7 +98,4 @@ class Flatten(Layer):
         self.start_axis, self.stop_axis = start_axis, stop_axis
 
     def forward(self, x: Any) -> Any:
-        x = as_value(x)
-        start, stop = as_axis(self.start_axis, x.ndim), as_axis(self.stop_axis, x.ndim) + 1
-        require(self, start < stop, "start_axis <= stop_axis", f"{self.start_axis} and {self.stop_axis}")
-        return ops.reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
+        return ops.flatten(x, self.start_axis, self.stop_axis)

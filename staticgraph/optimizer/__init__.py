@@ -2,6 +2,7 @@
 
 from staticgraph.optimizer import lr
 from staticgraph.optimizer.base import Optimizer
+from staticgraph.optimizer.lbfgs import LBFGS
 from staticgraph.optimizer.rules import SGD, Adagrad, Adam, AdamW, Momentum, RMSProp
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Momentum", "Optimizer", "RMSProp", "lr"]
+__all__ = ["LBFGS", "SGD", "Adagrad", "Adam", "AdamW", "Momentum", "Optimizer", "RMSProp", "lr"]

@@ -13,7 +13,7 @@ from staticgraph.autodiff.rows import RowSparse
 from staticgraph.autodiff.sparse import Rows, as_rows_if_sparse
 from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.executor.scope import Scope
-from staticgraph.ir.context import context, current_block, default_startup_program, using
+from staticgraph.ir.context import context, current_block, default_main_program, default_startup_program, using
 from staticgraph.ir.dims import format_shape, shapes_may_equal
 from staticgraph.ir.dtypes import float64
 from staticgraph.ir.graph import Variable
@@ -24,7 +24,7 @@ from staticgraph.ops.apply import block_of
 from staticgraph.ops.gathering import GATHER, SCATTER
 from staticgraph.ops.operands import as_value
 from staticgraph.optimizer.lr import LRScheduler
-from staticgraph.optimizer.state import EagerState, ProgramState, State, statistics_updates
+from staticgraph.optimizer.state import EagerState, ProgramState, State
 from staticgraph.regularizer import L2Decay
 
 Rate = float | LRScheduler
@@ -36,6 +36,23 @@ class TrainStep(NamedTuple):
 
     updates: list[Any]
     params_grads: list[tuple[Any, Any]]
+
+
+def _is_batch_statistic(value: Variable) -> bool:
+    op = value.op
+    if op is not None and op.type == "cast" and op.origin.op_type == "cast":
+        op = op.operands[0].op
+    return op is not None and op.origin.op_type == "batch_norm"  # origins outlive decomposition
+
+
+def _statistics_updates(losses: Sequence[Variable]) -> list[Variable]:
+    """The updates of running statistics by the batch norms that the losses pass through."""
+    recorded, read = default_main_program().global_block().ops, set(losses)
+    for op in reversed(recorded):
+        if op.type != "update" and not read.isdisjoint(op.outputs):
+            read.update(op.inputs)
+    updates = [op for op in recorded if op.type == "update" and op.operands[0] in read]
+    return [op.outputs[0] for op in updates if _is_batch_statistic(op.operands[1])]
 
 
 class Optimizer:
@@ -123,7 +140,7 @@ class Optimizer:
         with using(block=block, role="optimize"):
             parameters = find_variables([parameter for parameter, _ in pairs], "parameter")
             pairs = self._checked([(parameter, grad) for parameter, (_, grad) in zip(parameters, pairs)])
-            statistics = [] if loss is None else statistics_updates(find_variables(loss, "loss"))
+            statistics = [] if loss is None else _statistics_updates(find_variables(loss, "loss"))
             key = (default_startup_program().serial, frozenset((p.name, p.spec) for p in parameters))
             if key not in self._program_states:
                 self._program_states[key] = ProgramState(type(self).__name__.lower(), parameters)

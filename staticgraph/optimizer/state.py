@@ -60,7 +60,3 @@ class ProgramState:
 
 
 State = EagerState | ProgramState
-
-
-def statistics_updates(losses: Sequence[Variable]) -> list[Variable]:
-    return []
