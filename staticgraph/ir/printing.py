@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,14 +43,17 @@ def format_op(op: Op) -> str:
     return f"{_typed(op.outputs)} = {op.type}({', '.join(arguments)})"
 
 
-def format_block(block: Block, indent: str = "") -> Iterator[str]:
+def format_block(
+    block: Block, indent: str = "", ops: Sequence[Op] | None = None, declared: Sequence[Variable] | None = None
+) -> Iterator[str]:
+    """The lines of a block, or of only some of its ops and declarations."""
     yield f"{indent}block {block.idx}({_typed(block.inputs)}):" if block.inputs else f"{indent}block {block.idx}:"
     indent += "  "
     if block.parent is None:
-        for variable in block.program.declared():
+        for variable in block.program.declared() if declared is None else declared:
             yield f"{indent}{variable.kind} {_typed([variable])}"
     role = "forward" if block.parent is None or not block.ops else block.ops[0].role
-    for op in block.ops:
+    for op in block.ops if ops is None else ops:
         if op.role != role:
             role = op.role
             yield f"{indent}# {role}"
