@@ -17,6 +17,7 @@ import numpy as np
 
 from staticgraph.errors import InvalidStateError, MissingDependencyError
 from staticgraph.ir.seeds import Seeds
+from staticgraph.ir.value import Spec
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _EXITING = "exiting"
@@ -36,8 +37,10 @@ class World:
     def from_rank_0(self, x: np.ndarray, out: np.ndarray, label: str) -> None:
         out[...] = x
 
-    def meet(self, intent: str) -> None:
-        """Wait for every rank, and raise unless all have the same intent."""
+    def all_gather(self, x: np.ndarray, out: np.ndarray, ranks: int, label: str) -> None:
+        if ranks != self.size:
+            raise InvalidStateError(f"the program was built for {ranks} ranks, but this job has {self.size}")
+        out[: len(x)] = x
 
     def save(self, write: Callable[[], None]) -> None:
         write()
@@ -47,7 +50,7 @@ class MpiWorld(World):
     def __init__(self, mpi: Any) -> None:
         self.mpi, self.comm = mpi, mpi.COMM_WORLD.Dup()  # apart from the user's own messages
         self.rank, self.size, self.pid = self.comm.Get_rank(), self.comm.Get_size(), os.getpid()
-        self.ops = {"sum": mpi.SUM, "max": mpi.MAX, "min": mpi.MIN}
+        self.ops = {"sum": mpi.SUM, "mean": mpi.SUM, "max": mpi.MAX, "min": mpi.MIN}
         self.meetings = 0
         self.report_error, sys.excepthook = sys.excepthook, self.abort
         atexit.register(self.leave)
@@ -62,6 +65,7 @@ class MpiWorld(World):
         return [item.decode(errors="replace") for item in intents.tolist()]
 
     def meet(self, intent: str) -> None:
+        """Wait for every rank, and raise unless all have the same intent."""
         intents = self.exchange(intent)
         for rank, other in enumerate(intents):
             if other != intents[self.rank]:
@@ -71,21 +75,28 @@ class MpiWorld(World):
                 )
 
     def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, label: str) -> None:
-        self.meet(f"all_reduce {label} ({op} of {x.dtype.char}{x.shape})")
+        self.meet(f"the {op} of {_describe(x)} ({label})")
         flat, result = x.reshape(-1), out.reshape(-1)
         for start in range(0, x.size, _MAX_MESSAGE):
             part = slice(start, start + _MAX_MESSAGE)
             self.comm.Allreduce(flat[part], result[part], self.ops[op])
-        if op != "sum" and x.dtype.kind == "f":  # MPI's extremes may drop a NaN, and on some ranks only
+        if op == "mean":
+            result /= self.size
+        elif op != "sum" and x.dtype.kind == "f":  # MPI's extremes may drop a NaN, and on some ranks only
             holes = np.isnan(flat)
             self.comm.Allreduce(self.mpi.IN_PLACE, holes, self.mpi.LOR)
             result[holes] = np.nan
 
     def from_rank_0(self, x: np.ndarray, out: np.ndarray, label: str) -> None:
-        self.meet(f"the broadcast of {x.dtype.char}{x.shape} for {label}")
+        self.meet(f"the broadcast of {_describe(x)} ({label})")
         out[...] = x
         for start in range(0, x.size, _MAX_MESSAGE):
             self.comm.Bcast(out.reshape(-1)[start : start + _MAX_MESSAGE], root=0)
+
+    def all_gather(self, x: np.ndarray, out: np.ndarray, ranks: int, label: str) -> None:
+        super().all_gather(x, out, ranks, label)
+        self.meet(f"the gathering of {_describe(x)} ({label})")
+        self.comm.Allgather(x.reshape(-1), out.reshape(-1))
 
     def save(self, write: Callable[[], None]) -> None:
         """Rank 0 writes and tells the others, but does not wait for them: a script may call this on rank 0 alone."""
@@ -125,6 +136,10 @@ class MpiWorld(World):
             self.comm.Recv(np.empty(2, "int64"), 0)
 
 
+def _describe(x: np.ndarray) -> str:
+    return str(Spec(x.shape, x.dtype))
+
+
 class _Joined:
     world: World | None = None
     lock = threading.Lock()
@@ -137,6 +152,7 @@ def world() -> World:
             if _Joined.world is None:
                 joined = _Joined.world = _join()
                 Seeds.rank = lambda: joined.rank
+                Seeds.epoch += joined.rank > 0  # eager draws start over, on this rank's own stream
     return _Joined.world
 
 

@@ -14,6 +14,8 @@ from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_value, check_dtypes
 from staticgraph.ops.registry import REGISTRY, OpDef, per_input
 
+REDUCTIONS = ("sum", "mean", "max", "min")
+
 
 class Collective(OpDef):
     """The method of `World` with the op's name does the work, straight in the native back end's buffers."""
@@ -28,7 +30,8 @@ class Collective(OpDef):
         getattr(world(), self.name)(inputs[0], outputs[0], **attrs)
 
     def compute_new(self, x: np.ndarray, **attrs: Any) -> np.ndarray:
-        out = np.empty(x.shape, x.dtype)
+        assert self.infer is not None
+        out = np.empty(*self.infer(Spec(x.shape, x.dtype), **attrs))
         self.compute_into([np.asarray(x, order="C")], [out], **attrs)
         return out
 
@@ -39,20 +42,27 @@ def _infer_broadcast(x: Spec, label: str) -> Spec:
 
 
 def _infer_all_reduce(x: Spec, op: str, label: str) -> Spec:
-    expect(isinstance(op, str) and op in ("sum", "max", "min"), "'sum', 'max' or 'min' for op", repr(op))
-    check_dtypes("if", x)
+    expect(isinstance(op, str) and op in REDUCTIONS, f"one of {REDUCTIONS} for op", repr(op))
+    check_dtypes("f" if op == "mean" else "if", x)
     return _infer_broadcast(x, label)
+
+
+def _infer_all_gather(x: Spec, ranks: int, label: str) -> Spec:
+    expect(type(ranks) is int and ranks > 0 and x.ndim > 0, "a count of ranks and at least one axis", ranks, x)
+    return _infer_broadcast(Spec((ranks * x.shape[0], *x.shape[1:]), x.dtype), label)
 
 
 def _all_reduce_gradient(g: Any, out: Any, x: Any, op: str, label: str) -> Any:
     """Of the sum of all the ranks' targets, since each of them reads this rank's `x`."""
+    if op in ("sum", "mean"):
+        return ALL_REDUCE(g, op=op, label=f"{label}'")
     total = ALL_REDUCE(g, op="sum", label=f"{label}'")
-    if op == "sum":
-        return total
     chosen = (x == out) | (x != x)
     return where(chosen, total / ALL_REDUCE(as_value(chosen, x.dtype), op="sum", label=f"{label} ties"), 0)
 
 
 ALL_REDUCE = Collective("all_reduce", infer=_infer_all_reduce, gradient=per_input(_all_reduce_gradient))
+# Every rank's rows, one rank after another.
+ALL_GATHER = Collective("all_gather", infer=_infer_all_gather)
 # Rank 0's value, on every rank.
 FROM_RANK_0 = Collective("from_rank_0", infer=_infer_broadcast)
