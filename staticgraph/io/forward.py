@@ -39,15 +39,16 @@ def forward_part(feed_vars: Any, fetch_vars: Any, caller: str) -> Forward:
     for variable in (*feeds, *fetches):
         if variable.block.parent is not None:
             raise InvalidValueError(f"{caller}: {variable.name!r} is inside a cond, scan or while_loop")
-    if len(set(feeds)) < len(feeds):
+    fed = set(feeds)
+    if len(fed) < len(feeds):
         raise InvalidValueError(f"{caller}: expected distinct feeds, got {[feed.name for feed in feeds]}")
-    ops, needed = _between(program, set(feeds), fetches)
-    if missing := [v.name for v in program.declared() if v.kind == "data" and v in needed and v not in feeds]:
+    ops, needed = _between(program, fed, fetches)
+    if missing := [v.name for v in program.declared() if v.kind == "data" and v in needed and v not in fed]:
         raise InvalidValueError(f"{caller}: the fetches also need the feeds {missing}")
     extraction = _Extraction(program, feeds, needed)
     new = extraction.build(ops)
     if free := free_symbols(new):
-        givers = [v.name for v in program.declared() if v not in feeds and free & set(dims.symbols_in(v.shape))]
+        givers = [v.name for v in program.declared() if v not in fed and free & set(dims.symbols_in(v.shape))]
         raise InvalidValueError(f"{caller}: no feed gives the dims {sorted(map(str, free))}; add one of {givers}")
     return Forward(new, [extraction.values[v] for v in feeds], [extraction.values[v] for v in fetches])
 
