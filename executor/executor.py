@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import time
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,9 @@ from staticgraph.errors import InvalidTypeError, InvalidValueError
 from staticgraph.executor.cache import MAX_PLANS, MAX_SELECTIONS, CacheInfo, LeastRecentlyUsed
 from staticgraph.executor.feeds import Feeds
 from staticgraph.executor.interpreter import Interpreter
-from staticgraph.executor.limits import positive_setting
+from staticgraph.executor.limits import MAX_THREADS, positive_setting
 from staticgraph.executor.locks import Guarded
+from staticgraph.executor.native.arena import Arenas
 from staticgraph.executor.plan import Plan, Runner
 from staticgraph.executor.scope import Scope
 from staticgraph.ir.context import default_main_program
@@ -29,7 +32,6 @@ from staticgraph.passes.selection import select
 logger = logging.getLogger("staticgraph")
 
 _FIRST_CAPACITY = 16
-MAX_THREADS = 256
 
 
 class Request:
@@ -93,6 +95,7 @@ class Executor(Guarded):
             self._requests: LeastRecentlyUsed[Request] = LeastRecentlyUsed(MAX_SELECTIONS)
             self._plans: LeastRecentlyUsed[Plan] = LeastRecentlyUsed(MAX_PLANS)
             self._hits = self._misses = 0
+            self._arenas = Arenas()
 
     def run(
         self,
@@ -177,11 +180,22 @@ class Executor(Guarded):
 
     def _plan(self, request: Request, shapes: Sequence[tuple[int, ...]], reason: str) -> Plan:
         logger.info("planning a run: %s", reason)
-        step = request.lower(shapes, optimize=self.backend == "native")
-        return Plan(request.selection.program, step, request.feeds.variables, self._runner(step))
+        is_native, started = self.backend == "native", time.perf_counter()
+        step = request.lower(shapes, optimize=is_native)
+        seconds = {"lower": time.perf_counter() - started}
 
-    def _runner(self, step: Step) -> Runner:
-        return Interpreter(step)
+        def compile_step(step: Step) -> Runner:
+            from staticgraph.executor.native.runner import NativeRunner
+
+            return NativeRunner(step, self.threads, self._arenas, seconds)
+
+        if self.check_nan:
+            from staticgraph.executor.nan_check import checking_runner
+
+            runner = checking_runner(step, partial(request.lower, shapes), compile_step if is_native else None)
+        else:
+            runner = compile_step(step) if is_native else Interpreter(step)
+        return Plan(request.selection.program, step, request.feeds.variables, runner, seconds)
 
 
 def _checked_scope(scope: Any) -> Scope:

@@ -7,6 +7,8 @@ import os
 from staticgraph.errors import InvalidValueError, OutOfMemoryError
 from staticgraph.ir.graph import Origin
 
+MAX_THREADS = 256
+
 
 def positive_setting(name: str) -> int | None:
     """The whole number in an environment variable, or None if it is not set."""

@@ -23,8 +23,10 @@ class Runner(Protocol):
 
 
 class Plan:
-    def __init__(self, program: Program, step: Step, given: Sequence[Variable], runner: Runner) -> None:
-        self.program, self.step, self.runner = program, step, runner
+    def __init__(
+        self, program: Program, step: Step, given: Sequence[Variable], runner: Runner, compile_seconds: dict[str, float]
+    ) -> None:
+        self.program, self.step, self.runner, self.compile_seconds = program, step, runner, compile_seconds
         names = [variable.name for variable in given]
         self.is_random = any(feed.name == SEED_FEED for feed in step.feeds)
         self.positions = [names.index(feed.name) for feed in step.feeds if feed.name != SEED_FEED]

@@ -19,11 +19,11 @@ from staticgraph.passes.rebuild import Rebuild, check_program
 PRIMITIVES = frozenset(name for name, definition in REGISTRY.items() if definition.body is None)
 
 
-def expand(definition: OpDef, operands: Sequence[Any], attrs: Mapping[str, Any]) -> list[Any]:
-    """Apply the body of a composite."""
-    assert definition.body is not None
+def expand(definition: OpDef, operands: Sequence[Any], attrs: Mapping[str, Any], body: Any = None) -> list[Any]:
+    """Apply the body of a composite, or `body` in its place."""
+    body = body or definition.body
     try:
-        outputs = definition.body(*operands, **attrs)
+        outputs = body(*operands, **attrs)
     except Error as error:
         raise blame(error, definition.name) from None
     return list(outputs) if definition.has_many_outputs else [outputs]

@@ -146,7 +146,7 @@ class Lowering(Replay):
         if definition.body is not None:
             if definition.infer is not None:
                 infer(definition, operands, attrs)
-            return expand(definition, operands, attrs)
+            return expand(definition, operands, attrs, definition.value_body)
         name = definition.name
         if name in _RESOLVED:
             infer(definition, operands, attrs)

@@ -30,7 +30,7 @@ from staticgraph.ops.state import create_parameter, data
 __version__ = "0.1.0"
 
 # What not every script needs is imported on first use.
-_MODULES = ("autograd", "distributed", "nn", "onnx", "optimizer", "regularizer")
+_MODULES = ("autograd", "distributed", "nn", "onnx", "optimizer", "regularizer", "viz")
 _LAZY = {
     "save": "io", "load": "io", "save_inference_model": "io", "load_inference_model": "io", "load_weights": "io",
     "to_static": "tracing", "InputSpec": "tracing", "profile": "profiler",

@@ -1,0 +1,33 @@
+"""The memory that runs work in. An executor's plans share it, since only one of them runs in it at a time."""
+
+from __future__ import annotations
+
+import weakref
+
+import numpy as np
+
+from staticgraph.executor.arrays import aligned_empty
+
+
+class Arenas:
+    """The arenas that no run is using. Popping and appending are atomic, so threads need no lock."""
+
+    def __init__(self) -> None:
+        self.idle: list[np.ndarray] = []
+        self._needs: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def register(self, runner: object, size: int) -> None:
+        """Note a new plan's need, and let go of arenas that only forgotten plans needed."""
+        self._needs[runner] = size
+        if any(arena.size > 2 * max(self._needs.values()) for arena in self.idle):
+            self.idle.clear()
+
+    def take(self, size: int) -> np.ndarray:
+        try:
+            arena = self.idle.pop()
+            if arena.size >= size:
+                return arena
+            del arena
+        except IndexError:
+            pass
+        return aligned_empty((size,), np.dtype("uint8"))

@@ -1,0 +1,278 @@
+"""From a region's tasks to the words of a plan, compiling the kernels that are new."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from staticgraph.executor.native import instructions as ins
+from staticgraph.executor.native import jit, machine
+from staticgraph.executor.native.emit import generate_loop
+from staticgraph.executor.native.loop_ir import Loop
+from staticgraph.executor.native.matmul import Routine, plan_product
+from staticgraph.executor.native.nodes import Buffer, Node
+from staticgraph.executor.native.region import Region
+from staticgraph.executor.native.schedule import STEPS_WORTH_INTERRUPTING, Task
+from staticgraph.executor.native.sorting import generate_argsort
+from staticgraph.executor.native.translate_control import Control, Moving
+from staticgraph.ir.graph import Origin
+from staticgraph.ir.value import Spec
+
+Address = tuple[int, int]
+_WORK_PER_SHARE = 12_000  # vector instructions; with fewer, handing work to another core costs more than it saves
+
+
+@dataclass(eq=False)
+class Site:
+    """A kernel call or a loop in a plan: what the profiler shows, and what an error is traced back through."""
+
+    kind: str
+    origins: tuple[Origin, ...]
+    ops: tuple[str, ...]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    output: str
+    depth: int
+    flops: int = 0
+    shares: int = 1  # that one call is split over
+    details: Any = field(default=None, repr=False)
+
+
+class Assembler:
+    def __init__(self, region: Region, frame_register: int) -> None:
+        self.target, self.registers = region.target, region.registers
+        self.words = [0] * machine.HEADER_WORDS
+        self.sites: list[Site] = []
+        self.keep: list[object] = []
+        self.scratch_bytes, self.shares, self.depth = 8, 1, 0
+        self.copied_counts: list[int] = []  # the words that must hold the number of registers
+        self.routines: dict[Any, Routine] = {}
+        self.frame_word = len(self.words) + 3  # is to hold where the frame starts in the arena
+        self.set(frame_register, (ins.ARENA, 0))
+        self.region(region)
+        self.emit(ins.RETURN)
+        self.register_count = next(self.registers)
+        for index in self.copied_counts:
+            self.words[index] = self.register_count
+
+    def emit(self, *words: int) -> int:
+        """Append words, and return the number of the last, so that a jump's target can be filled in later."""
+        self.words += words
+        return len(self.words) - 1
+
+    def jump(self, target: int = 0) -> int:
+        return self.emit(ins.JUMP_IF_LESS, ins.ZERO, ins.ZERO, 1, target)
+
+    def land(self, jump: int) -> None:
+        self.words[jump] = len(self.words)
+
+    def set(self, register: int, address: Address, other: int = ins.ZERO, factor: int = 0) -> int:
+        self.emit(ins.SET, register, *address, other, factor)
+        return register
+
+    def region(self, region: Region) -> None:
+        self.keep += [node.buffer.keep for node in region.nodes if node.buffer.keep is not None]
+        for task in region.tasks:
+            site = self.site(task)
+            if task.node.op in _CONTROL:
+                self.depth += 1
+                _CONTROL[task.node.op](self, task.node.attrs, site)
+                self.depth -= 1
+            else:
+                _KERNELS.get(task.node.op, Assembler.loop)(self, task, site, region.threads)
+
+    def site(self, task: Task) -> int:
+        nodes = sorted(task.group.members or [task.node], key=lambda node: node.position)
+        kind = task.node.op if task.node.op in _CONTROL or task.node.op in _KERNELS else "loop"
+        origins = tuple(dict.fromkeys(node.origin for node in (task.node, *nodes) if node.origin is not None))
+        reads, writes = (tuple(buffer.number for buffer in buffers) for buffers in (task.reads, task.writes))
+        output = "" if kind in _CONTROL else str(Spec((nodes[-1].size,), nodes[-1].dtype))
+        self.sites.append(Site(kind, origins, tuple(node.op for node in nodes), reads, writes, output, self.depth))
+        return len(self.sites) - 1
+
+    # Kernels
+
+    @contextmanager
+    def forked(self, shares: int, copies_registers: bool) -> Iterator[None]:
+        self.shares = max(self.shares, shares)
+        count = self.emit(ins.FORK, len(self.words) + 9, shares, 0)
+        self.copied_counts += [count] * copies_registers
+        skip = self.jump()
+        yield
+        self.emit(ins.RETURN)
+        self.land(skip)
+
+    def call(self, code: jit.Code, site: int, tasks: int, shares: int, arguments: Sequence[Address]) -> None:
+        assert len(arguments) <= machine.MAX_ARGUMENTS
+        self.keep.append(code)
+        shares = self.sites[site].shares = max(1, min(shares, tasks))
+        words = [
+            ins.CALL,
+            code.address,
+            site,
+            tasks,
+            shares,
+            len(arguments),
+            *(word for pair in arguments for word in pair),
+        ]
+        if shares == 1:
+            self.emit(*words)
+            return
+        with self.forked(shares, copies_registers=False):
+            self.emit(*words)
+
+    def call_routine(self, routine: Routine, site: int, threads: int, arguments: Sequence[Address]) -> None:
+        self.keep.append(routine)
+        self.scratch_bytes = max(self.scratch_bytes, routine.scratch_bytes)
+        self.call(routine.code, site, routine.tasks, threads, [(ins.ZERO, routine.descriptor.ctypes.data), *arguments])
+
+    def loop(self, task: Task, site: int, threads: int) -> None:
+        loop = task.loop
+        assert loop is not None
+        kernel = loop.kernel
+        self.sites[site].flops = _flops(task)
+        self.sites[site].details = (
+            kernel,
+            {i: (node.op, dict(node.attrs), node.origin) for i, node in loop.checks.items()},
+        )
+        tasks = -(-loop.extent // kernel.lanes) if kernel.axis == 0 else loop.extent
+        shares = 1 if task.node.op == "scatter" else min(threads, loop.work // _WORK_PER_SHARE)
+        self.call(jit.load(generate_loop, self.target, kernel), site, tasks, shares, _loop_arguments(loop))
+
+    def matmul(self, task: Task, site: int, threads: int) -> None:
+        node = task.node
+        product = node.attrs.product._replace(accumulate=node.accumulates, epilogue=task.loop is not None)
+        if (product, threads) not in self.routines:
+            self.routines[product, threads] = plan_product(product, self.target, threads)
+        arguments = [_element(source, offset) for source, offset in zip(node.sources, node.attrs.offsets)]
+        if task.loop is None:
+            arguments.append(node.buffer.address())
+        else:
+            self.keep.append(epilogue := jit.load(generate_loop, self.target, task.loop.kernel))
+            arguments += [(ins.ZERO, epilogue.address), *_loop_arguments(task.loop)]
+        self.sites[site].flops = 2 * node.size * math.prod(size for size, _, _ in product.k) + _flops(task)
+        self.sites[site].details = (product, task.loop and task.loop.kernel)
+        self.call_routine(self.routines[product, threads], site, threads, arguments)
+
+    def pack(self, task: Task, site: int, threads: int) -> None:
+        routine, offset = task.node.attrs
+        self.call_routine(routine, site, threads, [_element(task.node.sources[0], offset), task.node.buffer.address()])
+
+    def argsort(self, task: Task, site: int, threads: int) -> None:
+        node, (keys,), length = task.node, task.node.sources, task.node.attrs
+        self.scratch_bytes = max(self.scratch_bytes, 8 * length)
+        arguments = [(ins.ZERO, length), keys.buffer.address(), node.buffer.address()]
+        shares = min(threads, 50 * node.size // _WORK_PER_SHARE)
+        self.call(
+            jit.load(generate_argsort, self.target, keys.dtype.name), site, node.size // length, shares, arguments
+        )
+
+    # Control flow
+
+    def load(self, buffer: Buffer | None, is_bool: bool) -> int:
+        assert buffer is not None
+        register = next(self.registers)
+        self.emit(ins.LOAD, register, *buffer.address(), is_bool)
+        return register
+
+    def move(self, pointers: Sequence[Moving], index: int) -> None:
+        for moving in pointers:
+            assert moving.pointer.register is not None
+            self.set(moving.pointer.register, moving.whole.address(), index, moving.stride)
+
+    @contextmanager
+    def counting(self, counter: int, stop: Address) -> Iterator[None]:
+        """Repeat while the counter, which has its first value already, is below `stop`."""
+        test = self.jump()
+        top = len(self.words)
+        yield
+        self.set(counter, (counter, 1))
+        self.land(test)
+        self.emit(ins.JUMP_IF_LESS, counter, *stop, top)
+
+    def cond(self, control: Control, site: int) -> None:
+        to_false = self.emit(ins.JUMP_IF_LESS, self.load(control.arguments[0], is_bool=True), ins.ZERO, 1, 0)
+        self.region(control.regions[0])
+        to_end = self.jump()
+        self.land(to_false)
+        self.region(control.regions[1])
+        self.land(to_end)
+
+    def scan(self, control: Control, site: int) -> None:
+        assert control.index is not None
+        length, stop = control.op.attrs["length"], (ins.ZERO, control.op.attrs["length"])
+        if control.arguments[0] is not None:
+            stop, self.sites[site].details = (self.load(control.arguments[0], is_bool=False), 0), length
+            fits = self.emit(ins.JUMP_IF_LESS, stop[0], ins.ZERO, length + 1, 0)
+            self.emit(ins.FAIL, site, stop[0])
+            self.land(fits)
+        index = counter = self.set(next(self.registers), (ins.ZERO, 0))
+        with self.counting(counter, stop):
+            if control.op.attrs["reverse"]:
+                index = self.set(next(self.registers), (stop[0], stop[1] - 1), counter, -1)
+            self.emit(ins.STORE, index, *control.index.address())
+            self.move(control.moving, index)
+            self.region(control.regions[0])
+            if length >= STEPS_WORTH_INTERRUPTING:
+                self.emit(ins.POLL)
+
+    def while_loop(self, control: Control, site: int) -> None:
+        assert control.index is not None
+        counter, top = self.set(next(self.registers), (ins.ZERO, 0)), len(self.words)
+        self.emit(ins.STORE, counter, *control.index.address())
+        self.region(control.regions[0])
+        to_end = self.emit(ins.JUMP_IF_LESS, self.load(control.arguments[0], is_bool=True), ins.ZERO, 1, 0)
+        self.region(control.regions[1])
+        self.set(counter, (counter, 1))
+        self.emit(ins.POLL)
+        self.jump(top)
+        self.land(to_end)
+
+    def tiles(self, control: Control, site: int) -> None:
+        count, shares = control.op.attrs["count"], control.op.attrs["shares"]
+        with self.forked(shares, copies_registers=True):
+            self.move(control.per_share, ins.SHARE)
+            first, stop = (self.set(next(self.registers), (ins.ZERO, start), ins.SHARE, count) for start in (0, count))
+            self.emit(ins.DIVIDE, first, shares, ins.DIVIDE, stop, shares)
+            with self.counting(first, (stop, 0)):
+                self.move(control.moving, first)
+                self.region(control.regions[0])
+
+    def callback(self, control: Control, site: int) -> None:
+        inputs = [buffer and buffer.address() for buffer in control.arguments]
+        self.sites[site].details = (control.op, inputs, [buffer.address() for buffer in control.outputs])
+        self.emit(ins.PYTHON, site)
+
+
+_KERNELS: dict[str, Callable[..., None]] = {
+    "matmul": Assembler.matmul,
+    "pack": Assembler.pack,
+    "argsort": Assembler.argsort,
+}
+_CONTROL: dict[str, Callable[..., None]] = {
+    "cond": Assembler.cond, "scan": Assembler.scan, "while_loop": Assembler.while_loop, "tiles": Assembler.tiles,
+    "callback": Assembler.callback,
+}  # fmt: skip
+
+
+def _moved(buffer: Buffer, offset: int) -> Address:
+    register, start = buffer.address()
+    return register, start + offset
+
+
+def _element(node: Node, index: int) -> Address:
+    return _moved(node.buffer, index * node.dtype.itemsize)
+
+
+def _loop_arguments(loop: Loop) -> list[Address]:
+    return [(ins.ZERO, loop.extent), *(_moved(buffer, offset) for buffer, offset in loop.arguments)]
+
+
+def _flops(task: Task) -> int:
+    computed = [
+        node for node in task.group.members if node.dtype.kind == "f" and node.op not in ("copy", "gather", "matmul")
+    ]
+    return sum(node.size * (node.inner or 1) * (2 if node.op == "fma" else 1) for node in computed)

@@ -1,0 +1,224 @@
+"""Ops with sub-blocks, and Python callbacks. Each sub-block becomes a region that is compiled by itself."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from staticgraph.executor.native import layout as layouts
+from staticgraph.executor.native.layout import layout_of
+from staticgraph.executor.native.nodes import GENERATED, Buffer, Node, View
+from staticgraph.executor.native.region import Region
+from staticgraph.executor.native.schedule import finish
+from staticgraph.executor.native.translate import RULES, in_memory_order, translate
+from staticgraph.ir.dtypes import bool_, int64
+from staticgraph.ir.graph import Block, Op, Variable
+from staticgraph.ops.control_ops import scan_parts
+from staticgraph.passes.algebra import made_by
+
+_TYPICAL_TRIPS = 16
+
+
+@dataclass(eq=False)
+class Moving:
+    """A pointer that is `stride` bytes further into `whole` at each step."""
+
+    pointer: Buffer
+    whole: Buffer
+    stride: int
+
+
+@dataclass(eq=False)
+class Control:
+    """The attrs of a cond, scan, while_loop, tiles or callback node."""
+
+    op: Op
+    regions: list[Region] = field(default_factory=list)
+    outputs: list[Buffer] = field(default_factory=list)
+    temporaries: list[Buffer] = field(default_factory=list)
+    moving: list[Moving] = field(default_factory=list)
+    per_share: list[Moving] = field(default_factory=list)
+    arguments: list[Buffer | None] = field(default_factory=list)  # the predicate, step count or callback operands
+    index: Buffer | None = None
+
+
+class _Builder:
+    def __init__(self, region: Region, op: Op) -> None:
+        self.region, self.op, self.origin = region, op, region.origin
+        self.results = [Node("assemble", y.size, y.dtype, (), (), self.origin) for y in op.outputs]
+        self.control = Control(op, outputs=[node.buffer for node in self.results])
+        self.sources: list[Node] = []
+
+    def argument(self, view: View | None) -> None:
+        node = in_memory_order(self.region, view) if view and view.layout.size else None
+        self.sources += [node] if node else []
+        self.control.arguments.append(node.buffer if node else None)
+
+    def temporary(self, size: int) -> Buffer:
+        self.control.temporaries.append(Buffer(size, self.origin))
+        return self.control.temporaries[-1]
+
+    def start(self, views: Sequence[View], buffers: Sequence[Buffer]) -> None:
+        """Give output buffers their first contents."""
+        self.sources += [self.region.write(view, buffer) for view, buffer in zip(views, buffers) if buffer.size]
+
+    def inner(self, repeats: int, threads: int | None = None) -> Region:
+        self.control.regions.append(Region(self.region.target, threads or self.region.threads, self.region, repeats))
+        return self.control.regions[-1]
+
+    def rows(self, inner: Region, view: View, x: Variable) -> View:
+        """The row of `x` that the current step reads."""
+        if x.size == 0:
+            return inner.literal(0, x.dtype, x.size // x.shape[0] if x.shape[0] else int(np.prod(x.shape[1:])))
+        shape = (x.shape[0], x.size // x.shape[0])
+        axes = layouts.split(view.layout, shape)
+        if axes is None or len(axes[0]) > 1:
+            return self.rows(inner, self.region.copy(view), x)
+        row, stride = layout_of(axes[1], view.layout.offset), axes[0][0][1] if axes[0] else 0
+        if stride == 0:
+            return inner.import_view(View(view.node, row))
+        self.sources.append(view.node)
+        pointer = inner.pointer(view.node.buffer.size)
+        self.control.moving.append(Moving(pointer, view.node.buffer, stride * x.dtype.itemsize))
+        node = inner.input(pointer, x.dtype)
+        return View(node, row)
+
+    def row_of_output(self, inner: Region, y: Variable, whole: Buffer, pointers: list[Moving]) -> Buffer:
+        size = y.size * y.dtype.itemsize
+        pointers.append(Moving(inner.pointer(size), whole, size))
+        return pointers[-1].pointer
+
+    def run(self, inner: Region, block: Block, arguments: Sequence[View]) -> dict[Variable, View]:
+        views = dict(zip(block.inputs, arguments, strict=True))
+        translate(inner, block, views)
+        return views
+
+    def done(self) -> list[View]:
+        region = self.region
+        region.origin = self.origin
+        for inner in self.control.regions:
+            finish(inner)
+            self.sources += [outside for outside, node in inner.imports.items() if node.readers]
+        kind = "callback" if self.op.definition.kind == "callback" else self.op.type
+        node = region.add(kind, 0, bool_, attrs=self.control)
+        node.sources = self.sources
+        for result in self.results:
+            result.sources.append(node)
+            region.nodes.append(result)
+        return [r.whole if r.size else region.literal(0, r.dtype, 0) for r in self.results]
+
+
+def _carried(inner: Region, variables: Sequence[Variable], buffers: Sequence[Buffer]) -> list[View]:
+    return [
+        inner.input(b, v.dtype).whole if v.size else inner.literal(0, v.dtype, 0) for v, b in zip(variables, buffers)
+    ]
+
+
+def _cond(region: Region, op: Op, operands: list[View]) -> list[View]:
+    builder = _Builder(region, op)
+    builder.argument(operands[0])
+    for block in op.blocks:
+        inner = builder.inner(1)
+        views = builder.run(inner, block, [inner.import_view(view) for view in operands[1:]])
+        for output, buffer in zip(block.outputs, builder.control.outputs):
+            inner.deliver(views[output], buffer)
+    return builder.done()
+
+
+def _scan(region: Region, op: Op, operands: list[View]) -> list[View]:
+    builder, (block,), (steps, carry, xs, captured) = _Builder(region, op), op.blocks, scan_parts(operands, op.attrs)
+    control, count = builder.control, len(carry)
+    builder.argument(steps)
+    builder.start(carry, control.outputs)
+    if steps is not None:
+        builder.start([region.literal(0, y.dtype, y.size) for y in op.outputs[count:]], control.outputs[count:])
+    inner, control.index = builder.inner(op.attrs["length"]), builder.temporary(8)
+    arguments = [inner.input(control.index, int64).whole, *_carried(inner, op.outputs[:count], control.outputs)]
+    arguments += [builder.rows(inner, view, x) for view, x in zip(xs, scan_parts(op.operands, op.attrs).xs)]
+    views = builder.run(inner, block, arguments + [inner.import_view(view) for view in captured])
+    for y, whole in zip(block.outputs[count:], control.outputs[count:]):
+        inner.deliver(views[y], builder.row_of_output(inner, y, whole, control.moving))
+    for output, buffer in zip(block.outputs[:count], control.outputs):
+        inner.overwrite(views[output], buffer)
+    return builder.done()
+
+
+def _while_loop(region: Region, op: Op, operands: list[View]) -> list[View]:
+    builder, count = _Builder(region, op), op.attrs["num_carry"]
+    control = builder.control
+    builder.start(operands[:count], control.outputs)
+    control.index, control.arguments = control.outputs[-1], [builder.temporary(1)]
+    for block in op.blocks:
+        inner = builder.inner(_TYPICAL_TRIPS)
+        arguments = [inner.input(control.index, int64).whole, *_carried(inner, op.outputs[:count], control.outputs)]
+        views = builder.run(inner, block, arguments + [inner.import_view(view) for view in operands[count:]])
+        if block is op.blocks[0]:
+            inner.deliver(views[block.outputs[0]], control.temporaries[0])
+        else:
+            for output, buffer in zip(block.outputs, control.outputs):
+                inner.overwrite(views[output], buffer)
+    return builder.done()
+
+
+def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
+    builder, (block,), num_xs, num_ys = _Builder(region, op), op.blocks, op.attrs["num_xs"], op.attrs["num_ys"]
+    control, inner = builder.control, builder.inner(op.attrs["count"] // op.attrs["shares"], threads=1)
+    arguments = [builder.rows(inner, view, x) for view, x in zip(operands[:num_xs], op.operands)]
+    views = builder.run(inner, block, arguments + [inner.import_view(view) for view in operands[num_xs:]])
+    for y, whole in zip(block.outputs[:num_ys], control.outputs):
+        inner.deliver(views[y], builder.row_of_output(inner, y, whole, control.moving))
+    uses = Counter([*(operand for inner_op in block.ops for operand in inner_op.operands), *block.outputs])
+    once = inner.repeats * op.attrs["shares"] == op.attrs["count"] and inner.repeats == 1
+    for total, whole, summed in zip(block.outputs[num_ys:], control.outputs[num_ys:], op.outputs[num_ys:]):
+        buffer, terms = builder.row_of_output(inner, total, whole, control.per_share), _terms(total, uses)
+        if once and len(terms) == 1:
+            inner.deliver(views[total], buffer)
+            continue
+        builder.start([region.literal(0, summed.dtype, summed.size)], [whole])
+        for term in terms:
+            _accumulate(inner, views[term], buffer, is_only_use=uses[term] == 1 and made_by(term, "matmul"))
+    result = builder.done()
+    inner.frame.parent = inner.pointer(inner.frame.size)
+    control.per_share.append(
+        Moving(inner.frame.parent, builder.temporary(inner.frame.size * op.attrs["shares"]), inner.frame.size)
+    )
+    control.temporaries[-1].origin = inner.frame.origin
+    return result
+
+
+def _terms(total: Variable, uses: Counter[Variable]) -> list[Variable]:
+    """The values whose sum is `total`, so that each can be added to the running sum by itself."""
+    terms, pending = [], [total]
+    while pending:
+        value = pending.pop()
+        op = made_by(value, "add")
+        if op is not None and uses[value] == 1 and all(x.shape == value.shape for x in op.operands):
+            pending += op.operands
+        else:
+            terms.append(value)
+    return terms
+
+
+def _accumulate(inner: Region, view: View, buffer: Buffer, is_only_use: Any) -> None:
+    node = view.node
+    if not is_only_use or node.op in GENERATED:
+        node = inner.write(view, buffer)
+        # Right after what it adds, and not at the end of the tile, so that the term need not be kept.
+        inner.nodes.insert(inner.nodes.index(view.node) + 1, inner.nodes.pop())
+        node.origin = view.node.origin
+    node.buffer, node.place, node.accumulates = buffer, layouts.identity(node.size), True
+    inner.results.append(node)
+
+
+def _callback(region: Region, op: Op, operands: list[View]) -> list[View]:
+    builder = _Builder(region, op)
+    for view in operands:
+        builder.argument(view)
+    return builder.done()
+
+
+RULES.update(cond=_cond, scan=_scan, while_loop=_while_loop, tiles=_tiles, callback=_callback)

@@ -1,0 +1,269 @@
+"""Taking a tile of rows through a whole run of ops, on one thread and with no barrier.
+
+Most of a training step treats the rows of a batch independently, and only sums over them into the weights'
+gradients. Such a run becomes one `tiles` op, whose body is the same ops on a few rows: its temporaries stay in
+cache, and each thread keeps its own running sums.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from staticgraph.ir.context import entering
+from staticgraph.ir.dtypes import float32, float64
+from staticgraph.ir.graph import Block, Op, Variable
+from staticgraph.ir.value import Spec
+from staticgraph.ops.operands import as_value
+from staticgraph.ops.reductions import SUM
+from staticgraph.ops.registry import OpDef
+from staticgraph.ops.views import CONCAT, TRANSPOSE, inverse_permutation, slice_axis, with_shape
+from staticgraph.passes.lowering import Step
+from staticgraph.passes.splitting import SUMMED, Split, agrees, attrs_of_part, shape_of_part, splits
+
+# Operands: `num_xs` values with one row per tile, then captures. Outputs: `num_ys` values with one row per tile,
+# then sums with one row per share. The `count` tiles are dealt evenly, in order, to `shares` threads.
+TILES = OpDef("tiles", "control", has_many_outputs=True)
+
+_TILE_BYTES = 1 << 20  # of activations, so that those alive together fit a second-level cache
+_MIN_FLOPS = 2_000_000
+_MAX_FLOAT32_TILES = 64  # in one running sum
+_SEARCH_BUDGET = 20  # visits per op, which keeps the pass linear
+
+
+class _Run:
+    """A set of ops that are cut the same way, with no path that leaves it and comes back."""
+
+    def __init__(self, graph: _Graph, seed: Op, split: Split, min_units: int) -> None:
+        self.graph, self.min_units = graph, min_units
+        self.splits: dict[Op, Split] = {}
+        self.axes: dict[Variable, int] = {}
+        self.later: set[Op] = set()  # outside it, and depending on it
+        self.units = 0  # every cut axis has a multiple of this size
+        if self.admit(seed, split):
+            self.grow_forward(seed)
+            self.grow_backward()
+
+    def admit(self, op: Op, split: Split) -> bool:
+        cut = [*zip(op.operands, split.operands), *zip(op.outputs, split.outputs), *(split.body or {}).items()]
+        units = math.gcd(self.units, *(v.shape[axis] for v, axis in cut if axis is not None and axis != SUMMED))
+        if units < self.min_units or op in self.graph.taken:
+            return False
+        self.units, self.splits[op] = units, split
+        self.axes.update(zip(op.outputs, split.outputs))
+        return True
+
+    def grow_forward(self, seed: Op) -> None:
+        graph, queue, seen = self.graph, [self.graph.position[seed]], {seed}
+        while queue:
+            op = graph.ops[heapq.heappop(queue)]
+            graph.budget -= 1
+            if op is not seed and (any(x.op in self.later for x in op.inputs) or not self.admit_reader(op)):
+                self.later.add(op)
+            for reader in (reader for output in op.outputs for reader in graph.readers[output] if reader not in seen):
+                seen.add(reader)
+                heapq.heappush(queue, graph.position[reader])
+
+    def admit_reader(self, op: Op) -> bool:
+        if all(self.axes.get(operand) == SUMMED for operand in op.operands):  # linear in partial sums
+            is_plain_sum = op.type == "add" and op.operands[0].shape == op.operands[1].shape
+            is_sole_reader = all(self.graph.readers[x] == [op] and x not in self.graph.results for x in op.operands)
+            split = Split((SUMMED,) * len(op.operands), (SUMMED,))
+            return (is_plain_sum or op.type == "reshape") and is_sole_reader and self.admit(op, split)
+        return any(agrees(split, op, self.axes) and self.admit(op, split) for split in splits(op))
+
+    def grow_backward(self) -> None:
+        """Take in the producers that only this run reads."""
+        graph = self.graph
+        queue = [-graph.position[x.op] for op in self.splits for x in op.inputs if x.op and x.op not in self.splits]
+        heapq.heapify(queue)
+        while queue:
+            op = graph.ops[-heapq.heappop(queue)]
+            if op in self.splits or len(op.outputs) > 1 or op.outputs[0] in graph.results:
+                continue
+            (output,) = op.outputs
+            if not all(reader in self.splits for reader in graph.readers[output]):
+                continue
+            wanted = {
+                a for r in graph.readers[output] for x, a in zip(r.operands, self.splits[r].operands) if x is output
+            }
+            if any({split.outputs[0]} == wanted and self.admit(op, split) for split in splits(op)):
+                for operand in op.inputs:
+                    if operand.op:
+                        heapq.heappush(queue, -graph.position[operand.op])
+
+    def tile_count(self, threads: int) -> int:
+        """How many tiles are best, or 0 if the ops are better left whole."""
+        rows: dict[Variable, None] = {}
+        shared: dict[Variable, None] = {}
+        products = flops = 0
+        for op, split in self.splits.items():
+            if op.type == "scan":
+                flops = op.attrs["length"] * sum(_flops(inner) for inner in op.blocks[0].ops)
+                weights = sum(
+                    _bytes(x) for x, axis in zip(op.operands, split.operands) if x is not None and axis is None
+                )
+                if flops >= _MIN_FLOPS and weights <= _TILE_BYTES and self.units >= 2 * threads > 2:
+                    return threads
+            elif op.type == "matmul":
+                products, flops = products + 1, flops + _flops(op)
+                for value, axis in zip([*op.operands, *op.outputs], [*split.operands, *split.outputs]):
+                    if axis != SUMMED:
+                        (shared if axis is None else rows)[_viewed(value)] = None
+        shared.update(dict.fromkeys(v for v, axis in self.axes.items() if axis == SUMMED and self.is_output(v)))
+        row_bytes, shared_bytes = sum(map(_bytes, rows)), 1 + sum(map(_bytes, shared))
+        # Every tile goes through all the weights and sums, which must not outweigh its own rows.
+        most = min(row_bytes // shared_bytes, self.units)
+        if products < 2 or flops < _MIN_FLOPS or most < threads:
+            return 0
+        best = max(1, min(-(-row_bytes // _TILE_BYTES), most) // threads)
+        near = sorted(
+            range(-(-best // 2), min(2 * best, self.units // threads) + 1), key=lambda n: abs(math.log(n / best))
+        )
+        count = threads * next((n for n in near if self.units % (n * threads) == 0), best)
+        return count if count > 1 else 0
+
+    def is_output(self, value: Variable) -> bool:
+        return value in self.graph.results or any(reader not in self.splits for reader in self.graph.readers[value])
+
+
+def _bytes(value: Variable) -> int:
+    return value.size * value.dtype.itemsize
+
+
+def _flops(op: Op) -> int:
+    return op.outputs[0].size * (2 * op.operands[0].shape[-1] if op.type == "matmul" else 1)
+
+
+def _viewed(value: Variable) -> Variable:
+    while value.op is not None and value.op.type in ("reshape", "transpose", "windows", "broadcast_to"):
+        value = value.op.operands[0]
+    return value
+
+
+class _Graph:
+    def __init__(self, step: Step, taken: set[Op], budget: int) -> None:
+        self.ops, self.results, self.taken, self.budget = list(step.block.ops), set(step.results), taken, budget
+        self.position = {op: i for i, op in enumerate(self.ops)}
+        self.readers: dict[Variable, list[Op]] = defaultdict(list)
+        for op in self.ops:
+            for operand in op.operands:
+                self.readers[operand].append(op)
+
+
+def tile_rows(step: Step, threads: int) -> None:
+    """Rewrite the step in place, for that many threads."""
+    seeds = [op for op in step.block.ops if op.type in ("matmul", "scan")]
+    graph = _Graph(step, set(), _SEARCH_BUDGET * len(step.block.ops))
+    tried: set[Op] = set()
+    for seed in seeds:
+        split = next(splits(seed), None) if seed not in tried and graph.budget > 0 else None
+        if split is None or split.outputs == (SUMMED,):
+            continue
+        run = _Run(graph, seed, split, max(threads, 2))
+        tried.update(op for op in run.splits if op.type == seed.type)
+        if run.splits and (count := run.tile_count(threads)):
+            _replace(step, run, seed, count, threads)
+            tried.update(run.splits)
+            graph = _Graph(step, graph.taken, graph.budget - len(graph.ops))
+
+
+def _replace(step: Step, run: _Run, seed: Op, count: int, threads: int) -> None:
+    block, graph = step.block, run.graph
+    ops = [op for op in graph.ops if op in run.splits]
+    outputs = [y for op in ops for y in op.outputs if run.is_output(y)]
+    outputs.sort(key=lambda value: run.axes[value] == SUMMED)
+    list.__setitem__(block.ops, slice(None), [op for op in graph.ops if op not in run.splits and op not in run.later])
+    size, start = run.units // count, len(block.ops)
+    with entering(step.program, origin=seed.origin, reads_latest=False):
+        results = _record_tiles(block, run, ops, outputs, 0, size, count, threads)
+        if count * size < run.units:
+            rest = _record_tiles(block, run, ops, outputs, count * size, run.units - count * size, 1, 1)
+            results = [
+                a + b if run.axes[y] == SUMMED else CONCAT(a, b, axis=run.axes[y])
+                for y, a, b in zip(outputs, results, rest)
+            ]
+    graph.taken.update(block.ops[start:])
+    new = dict(zip(outputs, results))
+    for op in (op for op in graph.ops if op in run.later):
+        list.__setitem__(op.operands, slice(None), [new.get(operand, operand) for operand in op.operands])
+        list.append(block.ops, op)
+    step.fetches[:] = [new.get(value, value) for value in step.fetches]
+    step.writes.update({slot: new.get(value, value) for slot, value in step.writes.items()})
+
+
+def _to_front(rank: int, axis: int) -> tuple[int, ...]:
+    return (axis, *range(axis), *range(axis + 1, rank))
+
+
+def _record_tiles(
+    block: Block, run: _Run, ops: list[Op], outputs: list[Variable], first: int, size: int, count: int, shares: int
+) -> list[Variable]:
+    """The outputs for `count` tiles of `size` units each, from unit `first` on."""
+    body, units = Block(block.program, block, is_loop=True), run.units
+    reads = dict.fromkeys(
+        (x, axis)
+        for op in ops
+        for x, axis in zip(op.operands, run.splits[op].operands)
+        if x is not None and x not in run.axes
+    )
+    operands, parts = [], {}
+    for x, axis in sorted(reads, key=lambda read: read[1] is None):
+        shape = shape_of_part(x.shape, axis, units, size)
+        parts[x, axis] = body.add_argument(Spec(shape, x.dtype))
+        if axis is not None:
+            x = slice_axis(x, axis, x.shape[axis] // units * first, shape[axis] * count)
+            x = TRANSPOSE(with_shape(x, (*shape[:axis], count, *shape[axis:])), axes=_to_front(len(shape) + 1, axis))
+        operands.append(x)
+    for op in ops:
+        split = run.splits[op]
+        inputs = [None if x is None else parts[x, axis] for x, axis in zip(op.operands, split.operands)]
+        results = _copy_op(op, inputs, split.outputs, split.body, body, units, size)
+        parts.update(zip(zip(op.outputs, split.outputs), results))
+    body.outputs = [parts[y, run.axes[y]] for y in outputs]
+    num_ys = sum(run.axes[y] != SUMMED for y in outputs)
+    if count > _MAX_FLOAT32_TILES * shares:
+        with entering(block.program, block=body, origin=ops[0].origin):
+            body.outputs[num_ys:] = [_widened(total) for total in body.outputs[num_ys:]]
+    attrs = {"count": count, "shares": shares, "num_xs": sum(axis is not None for _, axis in reads), "num_ys": num_ys}
+    specs = [Spec((count if i < num_ys else shares, *y.shape), y.dtype) for i, y in enumerate(body.outputs)]
+    stacks = block.add_op(Op(TILES, operands, attrs, [body], ops[0].origin), specs)
+    results = []
+    for y, stack in zip(outputs, stacks):
+        with entering(block.program, origin=y.op.origin):
+            if (axis := run.axes[y]) == SUMMED:
+                results.append(
+                    as_value(
+                        SUM(stack, axis=(0,), keepdims=False) if shares > 1 else with_shape(stack, y.shape), y.dtype
+                    )
+                )
+            else:
+                stack = TRANSPOSE(stack, axes=inverse_permutation(_to_front(stack.ndim, axis)))
+                results.append(with_shape(stack, shape_of_part(y.shape, axis, units, size * count)))
+    return results
+
+
+def _widened(total: Variable) -> Variable:
+    op = _viewed(total).op
+    return as_value(total, float64) if total.dtype is float32 and op is not None and op.type == "sum" else total
+
+
+def _copy_op(
+    op: Op, operands: list[Any], axes: Iterable[int | None], inner_axes: Any, block: Block, units: int, size: int
+) -> list[Variable]:
+    specs = [Spec(shape_of_part(y.shape, axis, units, size), y.dtype) for y, axis in zip(op.outputs, axes)]
+    blocks = [_copy_body(body, inner_axes, block, units, size) for body in op.blocks]
+    return block.add_op(Op(op.definition, operands, attrs_of_part(op, specs[0].shape), blocks, op.origin), specs)
+
+
+def _copy_body(old: Block, axes: Mapping[Variable, int | None], parent: Block, units: int, size: int) -> Block:
+    new = Block(parent.program, parent, is_loop=True)
+    parts = {x: new.add_argument(Spec(shape_of_part(x.shape, axes.get(x), units, size), x.dtype)) for x in old.inputs}
+    for op in old.ops:
+        results = _copy_op(op, [parts[x] for x in op.operands], map(axes.get, op.outputs), None, new, units, size)
+        parts.update(zip(op.outputs, results))
+    new.outputs = [parts[y] for y in old.outputs]
+    return new
