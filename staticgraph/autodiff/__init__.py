@@ -2,5 +2,7 @@
 
 from staticgraph.autodiff import control as _control  # noqa: F401  (gives the control-flow ops their rules)
 from staticgraph.autodiff.backward import append_backward, gradients
+from staticgraph.autodiff.custom import custom_op, custom_vjp
+from staticgraph.autodiff.forward import derivative, hessian, hvp, jacobian, jvp
 
-__all__ = ["append_backward", "gradients"]
+__all__ = ["append_backward", "custom_op", "custom_vjp", "derivative", "gradients", "hessian", "hvp", "jacobian", "jvp"]

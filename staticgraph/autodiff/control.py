@@ -21,7 +21,7 @@ _WORTH_SAVING = frozenset(
 )
 
 
-class _Recompute(Replay):
+class Recompute(Replay):
     """Replays a forward block as part of a gradient."""
 
     def origin(self, op: Op) -> Any:
@@ -60,7 +60,7 @@ def _cond_gradient(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) ->
     places = [i for i in sorted(reached) if wanted[i + 1]]
 
     def branch(block: Block) -> list[Any]:
-        grads = _pull_back_block(block, captured, cotangents, places, _Recompute())
+        grads = _pull_back_block(block, captured, cotangents, places, Recompute())
         return _or_zeros(grads, [captured[i] for i in places])
 
     grads = record_cond(predicate, lambda: branch(op.blocks[0]), lambda: branch(op.blocks[1])) if places else []
@@ -128,7 +128,7 @@ def _scan_gradient(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) ->
     stacked = [i for i in places if count < i <= count + len(xs)]
     summed = [i for i in places if i > count + len(xs)]
     seeded = [j for j in range(count, len(cotangents)) if cotangents[j] is not None]
-    replay = _Recompute()
+    replay = Recompute()
 
     def step(index: Any, state: list[Any], rows: list[Any]) -> list[Any]:
         body = context.block
@@ -163,7 +163,7 @@ def _while_gradient(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) -
 
     def as_scan(*operands: Any) -> list[Any]:
         carry, captured = operands[:count], operands[count:]
-        body = trace_scan_body(lambda i, c, x: _Recompute().inline(op.blocks[1], [i, *c, *captured]), carry, [])
+        body = trace_scan_body(lambda i, c, x: Recompute().inline(op.blocks[1], [i, *c, *captured]), carry, [])
         return apply_scan(body, carry, [], capacity, False, trips)
 
     return pull_back(as_scan, op.operands, cotangents[:count], wanted)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from staticgraph.errors import InvalidTypeError, InvalidValueError
+from staticgraph.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
 
 MAX_RANK = 32
+MAX_ELEMENTS = 2**59  # so that no offset in bytes can wrap around
 
 # A "named" size is the user's; an "unnamed" one is a feed's `None`; a "capacity" bounds a while loop's trip
 # count, and the executor raises it until the loop fits.
@@ -352,6 +353,8 @@ def check_shape(shape: Any) -> Shape:
         raise InvalidValueError(f"expected a shape of sizes that are at least 0, got {shape!r}")
     if len(shape) > MAX_RANK:
         raise InvalidValueError(f"expected at most {MAX_RANK} axes, got {len(shape)}")
+    if math.prod([size for size in shape if type(size) is int and size]) > MAX_ELEMENTS:
+        raise OutOfMemoryError(f"expected a shape of at most 2**59 elements, got {format_shape(shape)}")
     return shape
 
 

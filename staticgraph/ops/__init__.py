@@ -1,11 +1,14 @@
 """The ops, one file per family. `__all__` lists the public ones, which `staticgraph` exports."""
 
+from staticgraph.ops import collective as _collective
 from staticgraph.ops import numpy_protocol as _numpy_protocol
+from staticgraph.ops import updates as _updates
 from staticgraph.ops.activations import elu, gelu, leaky_relu, log_sigmoid, log_softmax, relu, silu, softmax, softplus
 from staticgraph.ops.attention import dropout, scaled_dot_product_attention
+from staticgraph.ops.contraction import einsum
 from staticgraph.ops.control import cond, scan, while_loop
 from staticgraph.ops.convolution import conv1d, conv2d, conv_transpose2d
-from staticgraph.ops.creation import full, full_like, ones, ones_like, zeros, zeros_like
+from staticgraph.ops.creation import arange, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
 from staticgraph.ops.cumulative import cumprod, cumsum, prod
 from staticgraph.ops.elementwise import (
     abs,
@@ -72,6 +75,7 @@ from staticgraph.ops.maths import (
     log,
     log1p,
     log2,
+    logaddexp,
     rsqrt,
     sigmoid,
     sin,
@@ -83,7 +87,7 @@ from staticgraph.ops.maths import (
 from staticgraph.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from staticgraph.ops.operands import cast, constant
 from staticgraph.ops.pooling import avg_pool2d, max_pool2d
-from staticgraph.ops.products import linear, matmul
+from staticgraph.ops.products import dot, linear, matmul, outer
 from staticgraph.ops.random import normal, randint, uniform
 from staticgraph.ops.reductions import max, mean, min, sum
 from staticgraph.ops.shapes import (

@@ -9,13 +9,13 @@ from staticgraph.ir.dims import may_equal
 from staticgraph.ir.dtypes import bool_, int32
 from staticgraph.ops.activations import MASKED_SOFTMAX, softmax
 from staticgraph.ops.apply import public
+from staticgraph.ops.creation import diagonal_offsets
 from staticgraph.ops.elementwise import ASSIGN, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_float, as_real, as_value, promote, result_dtype
 from staticgraph.ops.products import MATMUL
 from staticgraph.ops.random import next_key, random_bits
 from staticgraph.ops.registry import composite, per_input
-from staticgraph.ops.shapes import diagonal_offsets
 from staticgraph.ops.state import TRAIN_MODE
 from staticgraph.ops.views import check_broadcast, spread, with_shape
 

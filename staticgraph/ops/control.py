@@ -40,7 +40,7 @@ def _beside(leaf: Any, other: Any) -> Any:
     return leaf if isinstance(leaf, Value) else as_value(leaf, result_dtype(leaf, other))
 
 
-def _check_callable(**functions: Any) -> None:
+def check_callable(**functions: Any) -> None:
     for name, function in functions.items():
         if not callable(function):
             raise InvalidTypeError(f"expected a function for {name}, got {type(function).__name__}")
@@ -52,7 +52,7 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> 
 
     >>> y = sg.cond(x.sum() > 0, lambda: x * x, lambda: 3 * x)
     """
-    _check_callable(true_fn=true_fn, false_fn=false_fn)
+    check_callable(true_fn=true_fn, false_fn=false_fn)
     if context.block is None:
         leaves, structure = nests.flatten(true_fn() if _predicate(pred) else false_fn())
         return nests.unflatten(structure, map(as_value, leaves))
@@ -93,7 +93,7 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Se
 
     >>> (x,) = sg.while_loop(lambda x: x < 100, lambda x: [x * x], [x])
     """
-    _check_callable(cond=cond, body=body)
+    check_callable(cond=cond, body=body)
     if not isinstance(loop_vars, tuple | list) or not loop_vars:
         raise InvalidTypeError(f"expected a list of loop variables, got {loop_vars!r}")
     initial, structure = nests.flatten(list(loop_vars))
@@ -124,7 +124,7 @@ def scan(fn: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: Any =
 
     >>> total, running = sg.scan(lambda c, x: (c + x, c + x), 0.0, xs)
     """
-    _check_callable(fn=fn)
+    check_callable(fn=fn)
     initial, carry_structure = nests.flatten(init)
     leaves, xs_structure = nests.flatten(xs)
     rows = [as_value(leaf) for leaf in leaves]

@@ -1,4 +1,4 @@
-"""The three ops with sub-blocks, on flat lists of Variables. Their gradients are in autodiff/control.py.
+"""The ops with sub-blocks, on flat lists of Variables. Their gradients are in autodiff/control.py.
 
 A block's trailing arguments are the outer values that it captures, which are the op's trailing operands.
 """
@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from staticgraph.errors import InvalidTypeError
+from staticgraph.errors import InvalidTypeError, UnsupportedError
 from staticgraph.ir.dims import Size, check_shape, may_equal, shapes_may_equal
 from staticgraph.ir.dtypes import bool_, int64
 from staticgraph.ir.graph import Block, Op
 from staticgraph.ir.value import Spec
 from staticgraph.ops.apply import apply
 from staticgraph.ops.inference import expect
-from staticgraph.ops.registry import define
+from staticgraph.ops.registry import OpDef, define
 from staticgraph.ops.tracing import close, trace
 
 INDEX, TRUTH = Spec((), int64), Spec((), bool_)
@@ -153,3 +153,29 @@ def _rebuild_while(op: Op, operands: list[Any], attrs: Mapping[str, Any], inline
 WHILE_LOOP = define(
     "while_loop", "control", infer=_infer_while, rebuild=_rebuild_while, has_many_outputs=True, may_fail=True
 )
+
+
+def _infer_custom_vjp(*operands: Spec, blocks: Sequence[Block]) -> list[Spec]:
+    (body,) = blocks
+    _expect_alike("the function's argument", body.inputs, operands)
+    return [output.spec for output in body.outputs]
+
+
+def record_custom_vjp(definition: OpDef, function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:
+    body = trace(function, [x.spec for x in inputs])
+    return apply(definition, [*inputs, *close(body)], {}, [body])
+
+
+def _rebuild_custom_vjp(op: Op, operands: list[Any], attrs: Mapping[str, Any], inline: Inline) -> list[Any]:
+    return record_custom_vjp(op.definition, lambda *values: inline(op.blocks[0], values), operands)
+
+
+def _lost_rule(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    raise UnsupportedError("custom_vjp: its rule is Python code, which a saved program lacks; differentiate first")
+
+
+# Operands: the function's inputs, then captures. Each use has a copy of this definition with the user's rule.
+CUSTOM_VJP = define(
+    "custom_vjp", "control", infer=_infer_custom_vjp, gradient=_lost_rule, rebuild=_rebuild_custom_vjp,
+    has_many_outputs=True, may_fail=True,
+)  # fmt: skip

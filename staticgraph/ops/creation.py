@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.dims import Shape, as_shape
-from staticgraph.ir.dtypes import as_dtype, float32, int64
-from staticgraph.ir.value import Spec
+from staticgraph.ir.dims import Dim, Shape, Size, as_shape, as_size, is_size, maximum
+from staticgraph.ir.dtypes import as_dtype, float32, float64, int64
+from staticgraph.ir.value import Spec, Value
 from staticgraph.ops.apply import public
-from staticgraph.ops.operands import as_value
+from staticgraph.ops.elementwise import floor, where
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_real, as_value, result_dtype
 from staticgraph.ops.registry import define
 from staticgraph.ops.views import BROADCAST_TO, with_shape
 
@@ -23,6 +26,11 @@ IOTA = define(
 def iota_along(shape: Shape, axis: int) -> Any:
     """Each element's position along one axis, in a form that broadcasts to `shape`."""
     return with_shape(IOTA(size=shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1)))
+
+
+def diagonal_offsets(rows: Size, columns: Size) -> Any:
+    """The matrix of column minus row."""
+    return IOTA(size=columns) - iota_along((rows, columns), 0)
 
 
 @public
@@ -60,3 +68,42 @@ def zeros_like(x: Any, dtype: Any = None) -> Any:
 def ones_like(x: Any, dtype: Any = None) -> Any:
     """Ones in the shape and dtype of `x`."""
     return full_like(x, 1, dtype)
+
+
+@public
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    """The numbers from `start` up to but not including `stop`, `step` apart. Integer bounds may be dims.
+
+    >>> positions = sg.arange(x.shape[1])
+    """
+    start, stop = (0, start) if stop is None else (start, stop)
+    expect(as_real(step, "the step") != 0, "a step that is not 0", step)
+    if all(map(is_size, (start, stop, step))):
+        start, stop = (bound if isinstance(bound, Dim) else int(bound) for bound in (start, stop))
+        values, natural = IOTA(size=maximum(-((start - stop) // int(step)), 0)), int64
+    else:
+        start, stop, step = (as_real(number, "a bound") for number in (start, stop, step))
+        expect(math.isfinite((stop - start) / step), "finite bounds", start, stop)
+        values, natural = as_value(IOTA(size=max(math.ceil((stop - start) / step), 0)), float64), float32
+    values = values if step == 1 else values * step
+    return as_value(values if start == 0 else values + start, natural if dtype is None else as_dtype(dtype))
+
+
+@public
+def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None) -> Any:
+    """`num` evenly spaced numbers from `start` to `stop`, along a new first axis."""
+    if dtype is None:
+        is_wide = any(isinstance(end, Value | np.ndarray) and result_dtype(end) is float64 for end in (start, stop))
+        dtype = float64 if is_wide else float32
+    num, dtype, start, stop = as_size(num, "num"), as_dtype(dtype), as_value(start, float64), as_value(stop, float64)
+    steps = maximum(num - bool(endpoint), 1)
+    index = iota_along((num, *[1] * max(start.ndim, stop.ndim)), 0)
+    values = where(index == steps, stop, index * ((stop - start) / steps) + start)
+    return as_value(floor(values) if dtype.kind == "i" else values, dtype)
+
+
+@public
+def eye(N: Any, M: Any = None, k: int = 0, dtype: Any = None) -> Any:
+    """An N by M matrix (by default square and float32) with ones on its k-th diagonal."""
+    offsets = diagonal_offsets(as_size(N, "N"), as_size(N if M is None else M, "M"))
+    return as_value(offsets == as_size(k, "k"), float32 if dtype is None else as_dtype(dtype))

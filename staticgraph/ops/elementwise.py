@@ -51,15 +51,14 @@ def pointwise(
 def _compute_power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     if x.dtype.kind == "f":
         x, y = np.broadcast_arrays(x, y)
-        return np.power(
-            x, y.ravel().copy().reshape(y.shape)
-        )  # NumPy takes a scalar 0.5 for sqrt, which differs at -inf
+        # NumPy takes a scalar 0.5 for sqrt, which differs at -inf, so the exponents are spelt out.
+        return np.power(x, y.ravel().copy().reshape(y.shape))
     truncated = np.where(np.abs(x) == 1, np.power(x, y & 1), 0)
     return np.where(y < 0, truncated, np.power(x, np.maximum(y, 0)))
 
 
 def _power_base_gradient(g: Any, out: Any, x: Any, y: Any) -> Any:
-    exponent = known_scalar(y)
+    exponent = _literal(y)
     if exponent is not None:
         return None if exponent == 0 else g if exponent == 1 else g * (exponent * x ** (exponent - 1))
     flat = (y == 0) & (x == 0)  # x**0 is 1 there, where y * x**-1 would be NaN
@@ -72,12 +71,13 @@ def _power_exponent_gradient(g: Any, out: Any, x: Any, y: Any) -> Any:
     return g * (out * log(where((x == 0) & (y >= 0), 1, x)))
 
 
-def known_scalar(value: Any) -> float | None:
-    """The number that a value always is, if it is a recorded 0-d constant that nothing differentiates."""
+def _literal(value: Any) -> float | None:
+    """The Python number behind a value. A `constant` that the user holds is none: it may yet be differentiated."""
     op = value.op
-    if op is None or op.definition.name != "constant" or value.shape or not value.stop_gradient:
+    if op is None or op.definition.name != "constant" or value.shape:
         return None
-    return op.attrs["value"].item()
+    is_private = op.role == "backward" or any(value is scalar for scalar in value.block.shared.values())
+    return op.attrs["value"].item() if is_private else None
 
 
 def _share(g: Any, wins: Any, ties: Any) -> Any:

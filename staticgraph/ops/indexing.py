@@ -20,8 +20,10 @@ from staticgraph.ops.elementwise import stop_gradient, where
 from staticgraph.ops.gathering import ARGSORT_LAST, CHECK_INDEX, GATHER, SCATTER, gather_axis, index_error
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_axis, as_int, as_value, check_dtypes
+from staticgraph.ops.products import as_rows
 from staticgraph.ops.registry import composite, per_input
 from staticgraph.ops.shapes import flip
+from staticgraph.ops.sparse import SPARSE_ROWS
 from staticgraph.ops.views import (
     RESHAPE,
     SLICE,
@@ -243,6 +245,8 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Any:
 def _embedding_gradient(g: Any, out: Any, ids: Any, table: Any, sparse: bool, padding_idx: int | None) -> Any:
     if padding_idx is not None:
         g = where(with_last_axis(ids == padding_idx), 0, g)
+    if sparse:
+        return SPARSE_ROWS(as_rows(g), with_shape(ids, (ids.size,)), rows=table.shape[0])
     return SCATTER(zeros_like(table), g, ids, accumulate=True)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.ir.value import Spec
 from staticgraph.ops.apply import public
-from staticgraph.ops.elementwise import pointwise, sign
+from staticgraph.ops.elementwise import isinf, pointwise, sign, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_float, check_dtypes, promote
 from staticgraph.ops.registry import composite, define, per_input
@@ -82,6 +82,19 @@ def arctan2(y: Any, x: Any) -> Any:
 def rsqrt(x: Any) -> Any:
     """`1 / sqrt(x)`."""
     return _RSQRT(as_float(x))
+
+
+@composite("logaddexp")
+def _LOGADDEXP(x: Any, y: Any) -> Any:
+    # Either order gives the same smooth function, so a tie is no kink.
+    high, low = where(x > y, x, y), where(x > y, y, x)
+    return high + SOFTPLUS(where(isinf(x) & (x == y), 0, low - high))
+
+
+@public
+def logaddexp(x: Any, y: Any) -> Any:
+    """`log(exp(x) + exp(y))`, without overflow."""
+    return _LOGADDEXP(*promote(x, y, floating=True))
 
 
 def _infer_bessel(x: Spec, order: int, scaled: bool) -> Spec:

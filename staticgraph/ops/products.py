@@ -14,7 +14,7 @@ from staticgraph.ops.apply import public
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_value, check_dtypes, promote
 from staticgraph.ops.registry import composite, define, per_input
-from staticgraph.ops.views import sum_to, with_shape
+from staticgraph.ops.views import move_axis, sum_to, with_shape
 
 
 def _infer_matmul(a: Spec, b: Spec) -> Spec:
@@ -55,6 +55,31 @@ def matmul(a: Any, b: Any) -> Any:
     )
     *batch, rows, columns = product.shape
     return with_shape(product, (*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1)))
+
+
+@composite("dot")
+def _DOT(a: Any, b: Any) -> Any:
+    if not a.ndim or not b.ndim:
+        return a * b
+    if b.ndim <= 2:
+        return matmul(a, b)
+    rest = (*b.shape[:-2], b.shape[-1])
+    return with_shape(matmul(a, with_shape(move_axis(b, -2, 0), (b.shape[-2], math.prod(rest)))), a.shape[:-1] + rest)
+
+
+@public
+def dot(a: Any, b: Any) -> Any:
+    """The sum of products over the last axis of `a` and the second last (or only) axis of `b`."""
+    return _DOT(*promote(a, b))
+
+
+_OUTER = composite("outer")(lambda a, b: with_shape(a, (a.size, 1)) * with_shape(b, (b.size,)))
+
+
+@public
+def outer(a: Any, b: Any) -> Any:
+    """The matrix of each element of `a` times each element of `b`."""
+    return _OUTER(*promote(a, b))
 
 
 def _linear_bias_gradient(g: Any, out: Any, x: Any, weight: Any, bias: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from staticgraph.ir import dims
 from staticgraph.ir.dims import Dim, Shape, Size, as_shape, as_size, check_shape, may_equal, shapes_may_equal
 from staticgraph.ops.apply import public
-from staticgraph.ops.creation import IOTA, zeros
+from staticgraph.ops.creation import IOTA, diagonal_offsets, zeros
 from staticgraph.ops.elementwise import ASSIGN, clip, where
 from staticgraph.ops.gathering import GATHER, gather_axis
 from staticgraph.ops.inference import expect
@@ -269,11 +269,6 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
     is_zero = isinstance(constant_values, int | float) and repr(float(constant_values)) == "0.0"
     fill = None if is_zero or mode != "constant" else as_value(constant_values, x.dtype)
     return _PAD(x, fill, pad_width=widths, mode=mode)
-
-
-def diagonal_offsets(rows: Size, columns: Size) -> Any:
-    """The matrix of column minus row."""
-    return IOTA(size=columns) - RESHAPE(IOTA(size=rows), shape=(rows, 1))
 
 
 def _offsets_of(x: Any) -> Any:

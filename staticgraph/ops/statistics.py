@@ -135,6 +135,9 @@ def _NORM(x: Any, ord: float, axis: tuple[int, ...], keepdims: bool) -> Any:
 
 @public
 def norm(x: Any, ord: float = 2, axis: Any = None, keepdims: bool = False) -> Any:
-    """The vector norm `sum(abs(x) ** ord) ** (1 / ord)` over the axes; `ord` may be 0 or ±inf. Its gradient at 0 is 0."""
+    """The vector norm `sum(abs(x) ** ord) ** (1 / ord)` over the axes, whose gradient at 0 is 0.
+
+    `ord` may also be 0 (the count of nonzero elements), inf or -inf.
+    """
     x = as_float(x)
     return _NORM(x, ord=as_real(ord, "ord"), **reduction_attrs(x, axis, keepdims))
