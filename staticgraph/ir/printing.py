@@ -1,4 +1,4 @@
-"""A program as a readable listing."""
+"""Programs and figures about them as plain text."""
 
 from __future__ import annotations
 
@@ -26,6 +26,27 @@ def describe_origin(origin: Origin) -> str:
     if origin.role != "backward":
         return origin.op_type
     return f"the gradient of {origin.op_type}" + (f" (order {origin.order})" if origin.order > 1 else "")
+
+
+def format_text(text: str) -> str:
+    """A user's text, quoted if it would break a line or act on a terminal."""
+    return text if text.isprintable() else repr(text)
+
+
+def format_bytes(size: int) -> str:
+    power = min((size.bit_length() - 1) // 10, 4) if size else 0
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"
+
+
+def format_table(heading: Sequence[str], rows: Sequence[Sequence[str]], numbers: int) -> list[str]:
+    """The lines of a table whose first few columns hold numbers, which align to the right."""
+    widths = [max(map(len, column)) for column in zip(heading, *rows)]
+    return [
+        "  ".join(
+            cell.rjust(n) if i < numbers else cell.ljust(n) for i, (cell, n) in enumerate(zip(row, widths))
+        ).rstrip()
+        for row in (heading, *rows)
+    ]
 
 
 def _name(variable: Variable | None) -> str:
@@ -57,7 +78,7 @@ def format_block(
         if op.role != role:
             role = op.role
             yield f"{indent}# {role}"
-        yield f"{indent}{format_op(op)}  # {os.path.basename(op.source)}"
+        yield f"{indent}{format_op(op)}  # {format_text(os.path.basename(op.source))}"
         for inner in op.blocks:
             yield from format_block(inner, indent + "  ")
     if block.outputs:

@@ -7,7 +7,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from staticgraph.errors import FileError, InvalidStateError, InvalidTypeError, InvalidValueError, MissingDependencyError
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, MissingDependencyError
+from staticgraph.io.disk import write_atomically
 
 _TEXT, _RENDERED = ("", ".dot", ".gv", ".txt"), (".svg", ".png", ".pdf")
 
@@ -26,17 +27,10 @@ def render(source: str, format: str) -> bytes:
     return done.stdout
 
 
-def write(path: str | os.PathLike[str], content: bytes) -> None:
-    try:
-        Path(path).write_bytes(content)
-    except OSError as error:
-        raise FileError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from None
-
-
 def write_picture(source: str, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike):
         raise InvalidTypeError(f"to_dot: expected a path, got {type(path).__name__}")
     suffix = Path(path).suffix.lower()
     if suffix not in _TEXT + _RENDERED:
         raise InvalidValueError(f"to_dot: expected a .dot, .svg, .png or .pdf file, got {os.fspath(path)!r}")
-    write(path, render(source, suffix[1:]) if suffix in _RENDERED else source.encode())
+    write_atomically(path, render(source, suffix[1:]) if suffix in _RENDERED else source.encode())

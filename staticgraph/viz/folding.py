@@ -118,7 +118,8 @@ def _open(cluster: Cluster, depth: int) -> Cluster:
 
 def _runs(cluster: Cluster) -> Iterator[Cluster | Box | list[Box]]:
     """The items, with neighbouring ops that have no scope of their own gathered in lists."""
-    for is_loose, items in itertools.groupby(cluster.items, lambda item: isinstance(item, Box) and not item.title):
+    for is_loose, group in itertools.groupby(cluster.items, lambda item: isinstance(item, Box) and not item.title):
+        items = list(group)
         yield from [[item for item in items if isinstance(item, Box)]] if is_loose else items
 
 

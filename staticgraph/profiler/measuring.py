@@ -1,0 +1,85 @@
+"""Timing the kernels of a run."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import InvalidTypeError, InvalidValueError
+from staticgraph.executor import Executor, Scope
+from staticgraph.ir.program import Program
+from staticgraph.passes.rebuild import check_program
+from staticgraph.profiler.interpreted import TimedInterpreter
+from staticgraph.profiler.report import KernelTime, Profile
+
+
+def profile(
+    program: Program,
+    executor: Executor,
+    feed: Mapping[Any, Any] | None = None,
+    fetch_list: Any = None,
+    *,
+    scope: Scope | None = None,
+    updates: Any = None,
+    runs: int = 20,
+) -> Profile:
+    """Time `executor.run(program, feed, fetch_list, scope, updates=updates)` kernel by kernel, over `runs` runs.
+
+    It works on a copy of the state, so the scope and the executor stay as they were. NaN checks are left out.
+
+    >>> print(sg.profile(main, exe, feed={"x": batch}, fetch_list=[loss]))
+    """
+    check_program(program, "profile")
+    if not isinstance(executor, Executor):
+        raise InvalidTypeError(f"profile: expected an Executor, got {type(executor).__name__}")
+    if scope is not None and not isinstance(scope, Scope):
+        raise InvalidTypeError(f"profile: expected a Scope, got {type(scope).__name__}")
+    if isinstance(runs, bool) or not isinstance(runs, int | np.integer) or runs < 1:
+        raise InvalidValueError(f"profile: expected at least 1 for runs, got {runs!r}")
+    own = Executor(executor.backend, threads=executor.threads)
+    plan = own.prepare(program, feed, fetch_list, updates)[2]
+    original = executor.scope if scope is None else scope
+    with original.lock:
+        start = {slot.name: original[slot] for slot in plan.step.reads if slot in original}
+    own.scope.update(start)
+    own.run(program, feed, fetch_list, updates=updates)  # it warms the caches, and finds how long its loops are
+    _, arrays, plan = own.prepare(program, feed, fetch_list, updates)
+    runner: Any = plan.runner
+    if executor.backend == "numpy":
+        runner = plan.runner = TimedInterpreter(plan.step)
+
+    def timed_run() -> float:
+        # Every run is the same step, so it takes the same branches and its loops are as long.
+        for slot in plan.step.writes:
+            if slot in plan.step.reads:
+                own.scope.arrays[slot.name][...] = start.get(slot.name, slot.initial)
+        began = time.perf_counter()
+        plan.run(arrays, own.scope)
+        return time.perf_counter() - began
+
+    seconds = statistics.median(timed_run() for _ in range(runs))
+    samples = []
+    with runner.timing() as record:
+        for _ in range(runs):
+            timed_run()
+            samples.append(list(record.seconds))
+    # Medians, because one run that the system interrupts would outweigh all the others.
+    typical = np.median(np.diff(samples, axis=0, prepend=0), axis=0)
+    kernels = [
+        KernelTime(i, k.kind, k.ops, k.origins, k.output, float(typical[i]), calls, k.flops * calls)
+        for i, (k, calls) in enumerate(zip(runner.kernels, (round(total / runs) for total in record.calls)))
+    ]
+    return Profile(
+        kernels=kernels,
+        seconds=seconds,
+        arena_bytes=runner.arena_bytes,
+        state_bytes=sum(slot.size * slot.dtype.itemsize for slot in plan.step.slots),
+        compile_seconds=dict(plan.compile_seconds),
+        _program=program.clone(),
+        _sites=runner.kernels,
+        _events=list(record.events),
+    )

@@ -1,0 +1,201 @@
+"""A profile as a table, a Chrome trace and a picture."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from staticgraph.errors import InvalidValueError
+from staticgraph.io.disk import write_atomically
+from staticgraph.ir.graph import Origin
+from staticgraph.ir.printing import describe_origin, format_bytes, format_table, format_text
+from staticgraph.ir.program import Program
+from staticgraph.viz.drawing import MAX_NODES
+from staticgraph.viz.labels import counted
+from staticgraph.viz.nodes import OpNodes, kernel_nodes
+from staticgraph.viz.views import picture
+
+_MAX_OPS_LISTED = 3
+_GROUPS: dict[str, Callable[[Origin], str]] = {
+    "line": lambda origin: str(origin.source),
+    "op": describe_origin,
+    "scope": lambda origin: origin.scope or "(no scope)",
+    "role": lambda origin: origin.role,
+}
+
+
+class KernelTime(NamedTuple):
+    """One kernel. `seconds`, `calls` and `flops` are for one run of the program."""
+
+    number: int
+    kind: str
+    ops: tuple[str, ...]  # the primitives fused into it
+    origins: tuple[Origin, ...]  # the user's ops that those came from
+    output: str
+    seconds: float
+    calls: int
+    flops: int
+
+    @property
+    def gflops(self) -> float:
+        """GFLOP/s."""
+        return self.flops / self.seconds / 1e9 if self.seconds else 0.0
+
+    @property
+    def payers(self) -> tuple[Origin, ...]:
+        """The ops that share its time evenly. What is fused into a matrix product is next to free."""
+        return self.origins if self.kind == "loop" else self.origins[:1]
+
+
+@dataclass(eq=False, repr=False)
+class Profile:
+    """What `staticgraph.profile` measured. Times are medians for one run; printing it gives `table()`."""
+
+    kernels: list[KernelTime]
+    seconds: float  # of a whole run without timers
+    arena_bytes: int
+    state_bytes: int
+    compile_seconds: dict[str, float]  # by stage
+    _program: Program
+    _sites: Sequence[Any]
+    _events: list[tuple[int, int, float, float]] = field(default_factory=list)
+
+    def seconds_by(self, by: str) -> dict[str, float]:
+        """The kernels' time by "line", "op", "scope" or "role", slowest first."""
+        if by not in _GROUPS:
+            raise InvalidValueError(f"profile: expected one of {', '.join(_GROUPS)} to group by, got {by!r}")
+        totals: dict[str, float] = {}
+        for origin, seconds, _ in self._shares():
+            totals[_GROUPS[by](origin)] = totals.get(_GROUPS[by](origin), 0.0) + seconds
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    def _shares(self) -> Iterator[tuple[Origin, float, float]]:
+        for kernel in self.kernels:
+            for origin in kernel.payers if kernel.calls else ():
+                yield origin, kernel.seconds / len(kernel.payers), kernel.flops / len(kernel.payers)
+
+    def table(self, by: str = "line", top: int | None = 15) -> str:
+        """A summary, and the `top` slowest rows by "line", "kernel", "op", "scope" or "role"."""
+        if top is not None and (not isinstance(top, int) or top < 1):
+            raise InvalidValueError(f"profile: expected None or at least 1 for top, got {top!r}")
+        if by != "kernel" and by not in _GROUPS:
+            raise InvalidValueError(f"profile: expected one of kernel, {', '.join(_GROUPS)} to group by, got {by!r}")
+        heading, rows = self._kernel_rows() if by == "kernel" else self._grouped_rows(by)
+        total = sum(kernel.seconds for kernel in self.kernels) or 1.0
+        if top is not None and len(rows) > top:
+            rest = rows[top:]
+            others = [f"({len(rest)} more)", *[""] * (len(heading) - 1)]
+            rows[top:] = [(sum(row[0] for row in rest), sum(row[1] for row in rest), others)]
+        cells = [
+            [
+                _duration(seconds),
+                f"{seconds / total:.1%}",
+                f"{flops / seconds / 1e9:.1f}" if flops and seconds else "",
+                *texts,
+            ]
+            for seconds, flops, texts in rows
+        ]
+        return "\n".join([*self._summary(), "", *format_table(["time", "share", "GFLOP/s", *heading], cells, 3)])
+
+    def _summary(self) -> list[str]:
+        flops, ran = sum(kernel.flops for kernel in self.kernels), sum(k.calls > 0 for k in self.kernels)
+        stages = ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in self.compile_seconds.items())
+        return [
+            f"run      {_duration(self.seconds)}, {counted(ran, 'kernel')}, {flops / self.seconds / 1e9:.1f} GFLOP/s",
+            f"memory   arena {format_bytes(self.arena_bytes)}, state {format_bytes(self.state_bytes)}",
+            f"compile  {_duration(sum(self.compile_seconds.values()))}: {stages}",
+        ]
+
+    def _kernel_rows(self) -> tuple[list[str], list[tuple[float, float, list[str]]]]:
+        rows: list[tuple[float, float, list[str]]] = []
+        for kernel in sorted(self.kernels, key=lambda kernel: -kernel.seconds):
+            if kernel.calls:
+                name = f"#{kernel.number} {kernel.kind}" + (f" x{kernel.calls}" if kernel.calls > 1 else "")
+                lines = _listed([os.path.basename(origin.source) for origin in kernel.origins])
+                rows.append((kernel.seconds, kernel.flops, [name, lines, _ops(kernel.origins)]))
+        return ["kernel", "lines", "ops"], rows
+
+    def _grouped_rows(self, by: str) -> tuple[list[str], list[tuple[float, float, list[str]]]]:
+        groups = self.seconds_by(by)
+        shares: dict[str, list[tuple[Origin, float, float]]] = {group: [] for group in groups}
+        for share in sorted(self._shares(), key=lambda share: -share[1]):
+            shares[_GROUPS[by](share[0])].append(share)
+        rows = []
+        for group, seconds in groups.items():
+            origins = [origin for origin, _, _ in shares[group]]
+            detail = _listed([os.path.basename(origin.source) for origin in origins]) if by == "op" else _ops(origins)
+            name = os.path.basename(group) if by == "line" else group
+            rows.append((seconds, sum(flops for _, _, flops in shares[group]), [format_text(name), detail]))
+        return [by, "lines" if by == "op" else "ops"], rows
+
+    def to_chrome_trace(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The last run as JSON for Perfetto or chrome://tracing, also written to `path` if one is given."""
+        first = min((start for _, _, start, _ in self._events), default=0.0)
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "pid": 0, "tid": thread, "args": {"name": f"thread {thread}"}}
+            for thread in sorted({thread for _, thread, _, _ in self._events})
+        ]
+        for index, thread, start, end in self._events:
+            kernel = self.kernels[index]
+            details = {
+                "kernel": index, "primitives": " ".join(kernel.ops), "output": kernel.output,
+                "lines": list(dict.fromkeys(origin.source for origin in kernel.origins)),
+                "scopes": list(dict.fromkeys(origin.scope for origin in kernel.origins if origin.scope)),
+            }  # fmt: skip
+            events.append({
+                "ph": "X", "name": _ops(kernel.origins) or kernel.kind, "cat": kernel.kind, "pid": 0, "tid": thread,
+                "ts": (start - first) * 1e6, "dur": (end - start) * 1e6, "args": details,
+            })  # fmt: skip
+        text = json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})
+        if path is not None:
+            write_atomically(path, text.encode())
+        return text
+
+    def to_dot(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        stage: str = "built",
+        depth: int | None = None,
+        max_nodes: int | None = MAX_NODES,
+    ) -> str:
+        """Like `Program.to_dot` at the stage "built" or "kernels", with each box shaded by its share of the time."""
+        if stage == "kernels":
+            nodes = kernel_nodes(self._sites)
+            for node, kernel in zip(nodes, self.kernels):
+                node.seconds = kernel.seconds
+        elif stage == "built":
+            nodes = OpNodes(self._program.global_block().ops, self._program.declared()).nodes
+            # Ops of one type on one line cannot be told apart once they are fused, so they share their time.
+            twins = Counter(origin for node in nodes for origin in node.origins)
+            totals: dict[Origin, float] = {}
+            for origin, seconds, _ in self._shares():
+                totals[origin] = totals.get(origin, 0.0) + seconds
+            for node in nodes:
+                node.seconds = sum(totals.get(origin, 0.0) / twins[origin] for origin in node.origins)
+        else:
+            raise InvalidValueError(f"profile: expected the stage 'built' or 'kernels', got {stage!r}")
+        return picture(nodes, path, depth, max_nodes)
+
+    def __repr__(self) -> str:
+        return self.table()
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
+
+
+def _listed(items: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(items))
+    return ", ".join(map(format_text, distinct[:_MAX_OPS_LISTED])) + (
+        ", ..." if len(distinct) > _MAX_OPS_LISTED else ""
+    )
+
+
+def _ops(origins: Sequence[Origin]) -> str:
+    return _listed([f"{origin.op_type} grad" if origin.role == "backward" else origin.op_type for origin in origins])
