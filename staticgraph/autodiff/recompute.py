@@ -30,11 +30,10 @@ class Segment(Replay):
     def origin(self, op: Op) -> Any:
         return op.origin._replace(role="backward")
 
-    def repeats(self, op: Op | None) -> bool:
+    def repeats(self, op: Op) -> bool:
         """Callbacks may have effects, and updates must not run twice, so their results are kept."""
         return (
-            op is not None
-            and self.first < op.serial <= self.last
+            self.first < op.serial <= self.last
             and op.definition.kind not in ("source", "state", "callback")
             and op.outputs[0].block is context.block
         )
@@ -59,8 +58,8 @@ class Segment(Replay):
                 continue
             missing[wanted] = None
             for operand in wanted.inputs:
-                if self.repeats(operand.op):
-                    pending.append(operand.op)  # type: ignore[arg-type]
+                if operand.op is not None and self.repeats(operand.op):
+                    pending.append(operand.op)
                 elif operand not in self.values:
                     self.values[operand] = self.entry(operand)
         self.run(sorted(missing, key=lambda item: item.serial))

@@ -52,7 +52,7 @@ class MultiHeadAttention(Layer):
         key = query if key is None else key
         q, k, v = self.q_proj(query), self.k_proj(key), self.v_proj(key if value is None else value)
         mixed = ops.scaled_dot_product_attention(
-            *map(self._heads, (q, k, v)), attn_mask=attn_mask, is_causal=is_causal,
+            self._heads(q), self._heads(k), self._heads(v), attn_mask, is_causal,
             dropout_p=self.dropout if self.training else 0.0,
         ).swapaxes(-2, -3)  # fmt: skip
         return self.out_proj(mixed.reshape(*mixed.shape[:-2], q.shape[-1]))

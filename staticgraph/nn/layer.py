@@ -145,8 +145,9 @@ class Layer:
 
     def apply(self, function: Callable[[Layer], Any]) -> Self:
         """Call `function` on every sublayer, and then on this layer."""
-        for layer in [*self.sublayers(), self]:
+        for layer in self.sublayers():
             function(layer)
+        function(self)
         return self
 
     def train(self) -> Self:

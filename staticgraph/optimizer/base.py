@@ -149,7 +149,7 @@ class Optimizer:
     def _checked(self, pairs: Pairs) -> list[tuple[Any, Any]]:
         checked = {}
         for parameter, grad in pairs:
-            if not isinstance(parameter, Value) or not (parameter.persistable or getattr(parameter, "is_leaf", False)):
+            if not (getattr(parameter, "persistable", False) or getattr(parameter, "is_leaf", False)):
                 raise InvalidTypeError(f"{type(self).__name__}: expected a parameter, got {parameter!r:.80}")
             grad = grad if isinstance(grad, RowSparse) else as_value(grad, parameter.dtype)
             if grad.shape != parameter.shape and not shapes_may_equal(grad.shape, parameter.shape):
