@@ -69,8 +69,8 @@ class ReverseWalk:
     def enter(self, op: Any) -> None:
         """Label what is recorded next as part of the gradient of `op`."""
         origin = getattr(op, "origin", None)
-        if origin is not None and self.first < 0:
-            context.origin = origin._replace(role="backward", order=self.order)
+        if origin is not None:  # a nested walk's ops were recorded for this gradient, so they are labelled already
+            context.origin = origin if self.first >= 0 else origin._replace(role="backward", order=self.order)
 
     def seed(self, target: Any, seed: Any) -> None:
         self.add(target, ones_like(target) if seed is None else seed)

@@ -15,9 +15,10 @@ from staticgraph.eager.tensor import Tensor
 from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError
 from staticgraph.ir.context import context, using
 from staticgraph.ir.dims import format_shape
+from staticgraph.ir.dtypes import int64
 from staticgraph.ir.value import Value
 from staticgraph.ops.apply import public
-from staticgraph.ops.elementwise import STOP_GRADIENT
+from staticgraph.ops.elementwise import STOP_GRADIENT, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.views import with_shape
@@ -74,8 +75,10 @@ class HookedWalk(ReverseWalk):
 
     def touched_rows(self, op: Any, cotangent: Any) -> RowSparse:
         ids, table = op.operands
-        rows = with_shape(cotangent, (ids.size, *table.shape[1:]))
-        return RowSparse(as_value(with_shape(ids, (ids.size,)), np.dtype("int64")), rows, table.shape)
+        ids, rows = as_value(with_shape(ids, (ids.size,)), int64), with_shape(cotangent, (ids.size, table.shape[1]))
+        if op.attrs["padding_idx"] is not None:
+            rows = where(with_shape(ids == op.attrs["padding_idx"], (ids.size, 1)), 0, rows)
+        return RowSparse(ids, rows, table.shape)
 
     def total(self, value: Any) -> Any:
         total = super().total(value)
@@ -178,15 +181,15 @@ def backward(tensors: Any, grad_tensors: Any = None, retain_graph: bool = False)
     targets = _values(tensors, "the targets")
     seeds = _seeds(grad_tensors, targets)
     if context.tracer is not None:
-        context.tracer.backward(targets, seeds)
+        has_leaves = context.tracer.backward(targets, seeds, retain_graph)
     elif context.block is not None:
         raise InvalidTypeError("expected eager Tensors; in a program use sg.append_backward or sg.gradients")
-    elif all(target.stop_gradient for target in targets):
+    elif has_leaves := not all(target.stop_gradient for target in targets):
+        propagate(targets, seeds, retain_graph)
+    if not has_leaves:
         raise InvalidStateError(
             "nothing here takes a gradient: every input has stop_gradient=True, or it was computed under no_grad"
         )
-    else:
-        propagate(targets, seeds, retain_graph)
 
 
 def propagate(targets: Sequence[Any], seeds: Sequence[Any], retain_graph: bool) -> None:

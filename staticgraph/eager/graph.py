@@ -54,8 +54,8 @@ class Node:
         definition: OpDef,
         attrs: Mapping[str, Any],
         operands: Sequence[Vertex | None],
-        arrays: Sequence[Any],
-        results: Sequence[Any],
+        arrays: Sequence[Any] | None,
+        results: Sequence[Any] | None,
         kernel: Any = None,
     ) -> None:
         self.definition, self.attrs, self.operands, self.kernel = definition, attrs, operands, kernel

@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.autodiff.rows import RowSparse
 from staticgraph.eager.graph import Vertex
-from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.ir.context import context, current_block
 from staticgraph.ir.dims import format_shape
 from staticgraph.ir.dtypes import DTYPES, as_dtype
@@ -46,14 +46,34 @@ class HookHandle:
         self._holder.hooks = tuple(hook for hook in self._holder.hooks if hook is not self._hook)
 
 
-def _augmented(name: str) -> Callable[..., Any]:
-    def method(self: Tensor, other: Any) -> Any:
-        result = FUNCTIONS[name](self, other)
-        is_trained = self.is_leaf and not self.stop_gradient
-        in_place = not context.is_grad_enabled if is_trained else self.persistable
-        return FUNCTIONS["assign"](result, self) if in_place else result
+def as_gradient(grad: Any, value: Any) -> Any:
+    """What may be stored as `value.grad`."""
+    if grad is not None:
+        grad = grad if isinstance(grad, RowSparse) else as_value(grad, value.dtype)
+        expect(grad.shape == value.shape, f"a gradient of shape {format_shape(value.shape)}", grad)
+    return grad
 
-    return method
+
+def augment(old: Any, new: Any) -> Any:
+    """`x += y` changes a buffer in place, and under `no_grad` a leaf that takes a gradient. Otherwise it rebinds."""
+    is_trained = old.op is None and not old.stop_gradient
+    if type(old) is Variable:
+        if context.tracer is not None and is_trained and old.kind == "data" and not context.is_grad_enabled:
+            raise UnsupportedError("to_static: an argument cannot be changed in place; make it with create_parameter")
+        return new
+    if not context.is_grad_enabled if is_trained else old.persistable:
+        return old.set_value(new)
+    return new
+
+
+class _NoGradientError(InvalidTypeError, AttributeError):
+    """What only Tensors have, asked of a Variable."""
+
+
+def _tracer(member: str) -> Any:
+    if context.tracer is None:
+        raise _NoGradientError(f"{member}: a program's Variable has none; use sg.gradients or sg.append_backward")
+    return context.tracer
 
 
 class Tensor(Value):
@@ -131,31 +151,21 @@ class Tensor(Value):
 
     @property
     def grad(self) -> Any:
-        """The sum of the gradients since `clear_grad`: None, a Tensor, or the `RowSparse` of a sparse embedding."""
         if context.tracer is not None:
             return context.tracer.read_grad(self)
         return None if self.vertex is None else self.vertex.grad
 
     @grad.setter
     def grad(self, grad: Any) -> None:
-        if grad is not None:
-            grad = grad if isinstance(grad, RowSparse) else as_value(grad, self.dtype)
-            expect(grad.shape == self.shape, f"a gradient of shape {format_shape(self.shape)}", grad)
         if context.tracer is not None:
             context.tracer.write_grad(self, grad)
         elif grad is not None or self.vertex is not None:
-            self.own_vertex().grad = grad
-
-    def clear_grad(self) -> None:
-        """Set `grad` back to None."""
-        self.grad = None
+            self.own_vertex().grad = as_gradient(grad, self)
 
     def retain_grads(self) -> None:
-        """Have `backward` fill `grad` though this is no leaf."""
         self._vertex_for("retain_grads").keeps_grad = True
 
     def register_hook(self, hook: Callable[[Any], Any]) -> HookHandle:
-        """Call `hook(gradient)` once a backward pass has summed it. What it returns, unless None, replaces it."""
         if context.tracer is not None:
             return context.tracer.register_hook(self, hook)
         return HookHandle(self._vertex_for("register_hook"), hook)
@@ -198,9 +208,6 @@ class Tensor(Value):
             changed.vertex.keeps_grad = self.own_vertex().keeps_grad
         self.array, self.vertex, self.is_sole_owner = changed.share(), changed.vertex, False
 
-    __iadd__, __isub__ = _augmented("add"), _augmented("subtract")
-    __imul__, __itruediv__ = _augmented("multiply"), _augmented("divide")
-
     def _read(self) -> np.ndarray:
         if context.tracer is not None:
             raise InvalidStateError(
@@ -210,11 +217,9 @@ class Tensor(Value):
         return self.array
 
     def numpy(self) -> np.ndarray:
-        """A copy of the value."""
         return np.array(self._read(), order="C")
 
     def item(self) -> Any:
-        """The one element, as a Python number."""
         if self.array.size != 1:
             raise InvalidValueError(f"expected a Tensor with one element, got {self.spec}")
         return self._read().item()
@@ -305,4 +310,4 @@ def to_tensor(data: Any, dtype: Any = None, stop_gradient: bool = True) -> Any:
     return leaf
 
 
-FUNCTIONS["wrap_array"] = Tensor
+FUNCTIONS.update(wrap_array=Tensor, augment=augment, tracer=_tracer)

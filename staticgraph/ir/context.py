@@ -23,6 +23,7 @@ class Context(threading.local):
     is_grad_enabled = True  # off under `no_grad`
     is_unguarded = False  # the block is that of an op's Variables, and no guard's
     tracer: Any = None  # set while `to_static` traces
+    conversion: Any = None  # set while Python control flow is being converted
 
 
 context = Context()
@@ -57,6 +58,11 @@ def entering(program: Program, **fields: Any) -> using:
 def eagerly() -> using:
     """Run ops now, even while `to_static` traces."""
     return using(block=None, **_AFRESH)
+
+
+def converted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The user's function as it is to be called here: under `to_static`, with its control flow converted."""
+    return function if context.conversion is None else context.conversion.convert(function)
 
 
 class Watched:

@@ -42,6 +42,10 @@ def _reflected(name: str) -> Callable[..., Any]:
     return lambda self, other: FUNCTIONS[name](other, self)
 
 
+def _augmented(name: str) -> Callable[..., Any]:
+    return lambda self, other: FUNCTIONS["augment"](self, FUNCTIONS[name](self, other))
+
+
 def _equality(name: str) -> Callable[..., Any]:
     numeric = (int, float, list, tuple, np.ndarray, np.number, np.bool_, Dim, RealDim)
     return lambda self, other: FUNCTIONS[name](self, other) if isinstance(other, (Value, *numeric)) else NotImplemented
@@ -105,6 +109,38 @@ class Value:
         """Add the gradient of this value's sum, weighted by `grad_tensor`, to each leaf's `grad`. Not for programs."""
         FUNCTIONS["backward"]([self], None if grad_tensor is None else [grad_tensor], retain_graph)
 
+    @property
+    def grad(self) -> Any:
+        """The sum of the gradients since `clear_grad`: None, a value, or the `RowSparse` of a sparse embedding."""
+        return FUNCTIONS["tracer"]("grad").read_grad(self)
+
+    @grad.setter
+    def grad(self, grad: Any) -> None:
+        FUNCTIONS["tracer"]("grad").write_grad(self, grad)
+
+    def clear_grad(self) -> None:
+        """Set `grad` back to None."""
+        self.grad = None
+
+    def retain_grads(self) -> None:
+        """Have `backward` fill `grad` though this is no leaf."""
+        FUNCTIONS["tracer"]("retain_grads").notes(self).keeps_grad = True
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> Any:
+        """Call `hook(gradient)` once a backward pass has summed it. What it returns, unless None, replaces it.
+
+        The result has a `remove()` method.
+        """
+        return FUNCTIONS["tracer"]("register_hook").register_hook(self, hook)
+
+    def numpy(self) -> Any:
+        """A copy of the value. A Variable has none, and raises."""
+        return np.array(self)
+
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        return self.numpy().item()
+
     def __len__(self) -> int:
         if not self.shape:
             raise InvalidTypeError("a 0-d value has no length")
@@ -132,6 +168,8 @@ class Value:
     __mod__, __rmod__ = _method("remainder"), _reflected("remainder")
     __pow__, __rpow__ = _method("power"), _reflected("power")
     __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
+    __iadd__, __isub__ = _augmented("add"), _augmented("subtract")
+    __imul__, __itruediv__ = _augmented("multiply"), _augmented("divide")
     __lt__, __le__ = _method("less"), _method("less_equal")
     __gt__, __ge__ = _method("greater"), _method("greater_equal")
     __and__ = __rand__ = _logical("logical_and")

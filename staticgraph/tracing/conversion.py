@@ -1,0 +1,76 @@
+"""The state of one run of converted code, and the choice of which called functions to convert."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from staticgraph.errors import Error, UnsupportedError
+from staticgraph.ir import nests
+from staticgraph.ir.context import context
+from staticgraph.tracing import runtime
+from staticgraph.tracing.assumptions import Assumptions
+from staticgraph.tracing.flow import raised_at
+from staticgraph.tracing.places import is_users
+from staticgraph.tracing.rewriting import RUNTIME
+from staticgraph.tracing.source import converted_code, with_code
+
+
+class Conversion:
+    def __init__(self) -> None:
+        self.assumptions = Assumptions()
+        self.integers: set[Any] = set()  # Variables that stand for Python ints
+        self.unbound: dict[str, str] = {}  # why a variable lost its value at a branch or loop
+        self.failure: Error | None = None  # raised at the end even if the user's code caught it
+
+    @staticmethod
+    def current() -> Any:
+        return Conversion() if context.conversion is None else contextlib.nullcontext(context.conversion)
+
+    def __enter__(self) -> Conversion:
+        self.outer, context.conversion = context.conversion, self
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        context.conversion = self.outer
+        if isinstance(error, NameError) and (explained := self.explain(error)) is not None:
+            raise explained from None
+        if error is None and self.failure is not None:
+            raise self.failure
+
+    def explain(self, error: NameError) -> Error | None:
+        name = re.search(r"variable '(\w+)'", str(error))
+        if name is None or name[1] not in self.unbound:
+            return None
+        return UnsupportedError(f"to_static: {self.unbound[name[1]]}", raised_at(error))
+
+    def call_outer(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        for item in [function, *nests.flatten([args, kwargs])[0]]:
+            self.assumptions.add_outer(item)
+        return self.convert(function)(*args, **kwargs)
+
+    def convert(self, function: Any) -> Callable[..., Any]:
+        """What to call in the place of `function`."""
+        if isinstance(function, types.FunctionType):
+            return self._convert_function(function)
+        if isinstance(function, types.MethodType):
+            return types.MethodType(self.convert(function.__func__), function.__self__)
+        if isinstance(function, functools.partial):
+            return functools.partial(self.convert(function.func), *function.args, **function.keywords)
+        if function is range or function is len:
+            return runtime.range_ if function is range else runtime.len_
+        call = getattr(type(function), "__call__", None)  # noqa: B004
+        return types.MethodType(self.convert(call), function) if isinstance(call, types.FunctionType) else function
+
+    def _convert_function(self, function: types.FunctionType) -> Callable[..., Any]:
+        code, module = function.__code__, function.__globals__.get("__name__")
+        is_decorator = hasattr(function, "__wrapped__") and module == "contextlib"  # as in `@no_grad()`
+        if RUNTIME in code.co_freevars or not (is_users(module) or is_decorator):
+            return function
+        self.assumptions.add_function(function)
+        new = converted_code(code, code.co_filename)
+        return function if new is None else with_code(function, new, runtime)

@@ -1,0 +1,209 @@
+"""Python blocks with side effects, recorded as `cond` and `while_loop`.
+
+Each block is traced from the same state. Whatever it changed becomes a result of the op, or its carry.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from staticgraph.errors import Error, Source, UnsupportedError, user_source
+from staticgraph.ir.context import context, using
+from staticgraph.ir.dims import RealDim, may_equal
+from staticgraph.ir.dtypes import bool_, float64
+from staticgraph.ir.graph import Block
+from staticgraph.ops.apply import apply, localize
+from staticgraph.ops.control_ops import COND, INDEX, apply_while
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_value
+from staticgraph.ops.tracing import close, trace
+from staticgraph.ops.views import with_shape
+from staticgraph.tracing.assumptions import MISSING
+from staticgraph.tracing.jumps import FLAG, RESULT, RETURNED
+from staticgraph.tracing.merging import ANYTHING, Builder, Leaf, MismatchError, merge
+from staticgraph.tracing.places import Place, Snapshot, is_users, reachable
+
+_MAX_PASSES = 32
+
+
+def truth(value: Any) -> Any:
+    """A traced value as a condition."""
+    value = as_value(value, float64 if isinstance(value, RealDim) else None)
+    expect(may_equal(value.size, 1), "a condition with one element (use any or all)", value)
+    return with_shape(as_value(value, bool_), ())
+
+
+def raised_at(error: BaseException) -> Source:
+    frames = [(f, line) for f, line in traceback.walk_tb(error.__traceback__) if is_users(f.f_globals.get("__name__"))]
+    return Source(f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}") if frames else user_source()
+
+
+def _fail(error: Error) -> Error:
+    context.conversion.failure = context.conversion.failure or error
+    return error
+
+
+def _run(block: Callable[[], Any]) -> Any:
+    """An exception in a traced block would not depend on the condition, so it ends the trace."""
+    try:
+        return block()
+    except Error as error:
+        raise _fail(error)  # noqa: B904
+    except Exception as error:
+        explained = context.conversion.explain(error) if isinstance(error, NameError) else None
+        message = (
+            f"to_static: {error!r} was raised in a branch or loop that depends on a Tensor, so it cannot be converted"
+        )
+        raise _fail(explained or UnsupportedError(message, raised_at(error))) from error
+
+
+def _give_up(place: Place | None, mismatch: MismatchError, paths: tuple[str, str]) -> None:
+    """A variable is left without a value, so that only reading it is an error. Anything else is one at once."""
+    what = "the result" if place is None or place.name == RESULT else repr(place.name)
+    a, b = mismatch.args
+    reason = f"{what} holds {a} {paths[0]} and {b} {paths[1]}, which depends on a Tensor; it needs one type, shape and length"
+    if place is None or place.kind != "variable" or place.name == RESULT:
+        raise _fail(UnsupportedError(f"to_static: {reason}"))
+    context.conversion.unbound[place.name] = reason
+
+
+def _merge_place(place: Place, a: Any, b: Any, first: Snapshot, second: Snapshot) -> tuple[list[Leaf], Builder]:
+    if place.kind == "contents" and not isinstance(place.holder, list | dict):
+        raise MismatchError(f"one {type(place.holder).__name__}", "another")
+    if place.name == RESULT:  # it is read only where it has been set
+        a, b = (ANYTHING if side is MISSING else side for side in (a, b))
+    return merge(a, b, first, second)
+
+
+def _jumps(before: Snapshot, after: Snapshot, own: set[int]) -> set[str]:
+    """The flags of the jumps that a block has surely taken. Only those in the cells `own` are its function's."""
+    flags = [(place, value) for place, value in zip(before.places, after.values) if id(place.holder) in own]
+    return {place.name for place, value in flags if place.name.startswith(FLAG) and value is True}
+
+
+def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Record a cond for two blocks, and return the result of the one that is taken."""
+    condition, before = truth(condition), Snapshot(reachable([if_true, if_false]))
+    own = {id(cell) for function in (if_true, if_false) for cell in function.__closure__ or ()}
+    results: list[Any] = []
+    blocks, ends = [], []
+    for function in (if_true, if_false):
+        blocks.append(trace(lambda: results.append(_run(function)) or [], []))  # type: ignore[func-returns-value]  # noqa: B023
+        ends.append(Snapshot(before.places))
+        before.restore()
+    paths = ("after one branch", f"after the other, at {user_source()}")
+    try:
+        leaves, build_result = merge(results[0], results[1], ends[0], ends[1])
+    except MismatchError as mismatch:
+        _give_up(None, mismatch, paths)
+    ends[0].restore()
+    jumps, builders = [_jumps(before, end, own) for end in ends], []
+    for i in ends[0].differences(ends[1]):
+        place, sides = before.places[i], [end.values[i] for end in ends]
+        if id(place.holder) in own and not place.name.startswith((FLAG, RESULT)):
+            unread = [RETURNED in taken or (bool(taken) and side is MISSING) for side, taken in zip(sides, jumps)]
+            if unread[0] != unread[1] and sides[unread[0]] is not MISSING and (MISSING is sides[unread[1]]):
+                sides[unread[1]] = ANYTHING
+        try:
+            found, build = _merge_place(place, sides[0], sides[1], ends[0], ends[1])
+        except MismatchError as mismatch:
+            returned = [RETURNED in taken and id(place.holder) in own for taken in jumps]
+            if returned[0] != returned[1] and place.name != RESULT and sides[returned[0]] is not MISSING:
+                sides[returned[1]] = ANYTHING
+                found, build = merge(sides[0], sides[1], ends[0], ends[1])
+            else:
+                _give_up(place, mismatch, paths)
+                found, build = [], lambda _: MISSING
+        leaves += found
+        builders.append((place, build))
+    outputs = dict(zip(leaves, _record_cond(condition, blocks, leaves)))
+    for place, build in builders:
+        place.write(build(lambda leaf: leaf.wrap(outputs[leaf])))
+    return build_result(lambda leaf: leaf.wrap(outputs[leaf]))
+
+
+def _record_cond(condition: Any, blocks: Sequence[Block], leaves: Sequence[Leaf]) -> list[Any]:
+    for side, block in enumerate(blocks):
+        with using(block=block):
+            block.outputs = [localize(leaf.value(side), block) for leaf in leaves]
+        if not leaves:
+            block.discard()
+    return apply(COND, [condition, *close(*blocks)], {}, blocks) if leaves else []
+
+
+class _Carry:
+    """The places that a loop changes: a value that each may hold after some turn, and the leaves that vary."""
+
+    def __init__(self, before: Snapshot) -> None:
+        self.before = before
+        self.leaves: dict[int, list[Leaf]] = {}
+        self.builders: dict[int, Builder] = {}
+        self.lost: set[int] = set()
+        self.paths = ("before the loop", f"after its body, at {user_source()}")
+
+    @property
+    def all_leaves(self) -> list[Leaf]:
+        return [leaf for leaves in self.leaves.values() for leaf in leaves]
+
+    def enter(self, variables: Sequence[Any]) -> Snapshot:
+        """Put these Variables in the places."""
+        self.before.restore()
+        stand_ins = {leaf: leaf.wrap(variable) for leaf, variable in zip(self.all_leaves, variables)}
+        for i, build in self.builders.items():
+            self.before.places[i].write(build(stand_ins.__getitem__))
+        for i in self.lost:
+            self.before.places[i].write(MISSING)
+        return Snapshot(self.before.places)
+
+    def widen(self, start: Snapshot, end: Snapshot) -> bool:
+        """Take in what a pass over the body changed. False once that is nothing new."""
+        has_grown = False
+        for i in sorted({*start.differences(end), *self.leaves} - self.lost):
+            place, old = start.places[i], [(leaf.spec, leaf.is_weak) for leaf in self.leaves.get(i, ())]
+            try:
+                self.leaves[i], self.builders[i] = _merge_place(
+                    place, self.before.values[i], end.values[i], self.before, end
+                )
+            except MismatchError as mismatch:
+                _give_up(place, mismatch, self.paths)
+                self.leaves.pop(i, None)
+                self.builders.pop(i, None)
+                self.lost.add(i)
+                has_grown |= self.before.values[i] is not MISSING
+                continue
+            has_grown |= old != [(leaf.spec, leaf.is_weak) for leaf in self.leaves[i]]
+        return has_grown
+
+
+def loop(test: Callable[[], Any], body: Callable[[], Any]) -> None:
+    """Record a while_loop. The body is traced until the places that it changes, and their types, have settled."""
+    carry = _Carry(Snapshot(reachable([test, body])))
+    for _ in range(_MAX_PASSES):
+        is_settled = False
+
+        def step(index: Any, *variables: Any) -> list[Any]:
+            nonlocal is_settled
+            start = carry.enter(variables)
+            _run(body)
+            is_settled = not carry.widen(start, Snapshot(start.places))
+            return [leaf.value(1) for leaf in carry.all_leaves] if is_settled else []
+
+        specs = [INDEX, *(leaf.spec for leaf in carry.all_leaves)]
+        block = trace(step, specs, is_loop=True)
+        if is_settled:
+            break
+        block.discard()
+    else:
+        raise _fail(UnsupportedError("to_static: the types of this loop's variables keep changing"))
+
+    def condition(index: Any, *variables: Any) -> list[Any]:
+        start = carry.enter(variables)
+        holds = truth(_run(test))
+        if start.differences(Snapshot(start.places)):
+            raise _fail(UnsupportedError("to_static: the condition of a loop on a Tensor may not change a variable"))
+        return [holds]
+
+    test_block = trace(condition, specs, is_loop=True)
+    carry.enter(apply_while(test_block, block, [leaf.value(0) for leaf in carry.all_leaves]))

@@ -1,0 +1,227 @@
+"""Converted functions and layers, with their cache of programs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, user_source
+from staticgraph.executor import Executor
+from staticgraph.executor.cache import CacheInfo
+from staticgraph.executor.locks import Guarded
+from staticgraph.ir import nests
+from staticgraph.ir.context import current_block, entering, using
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.program import Program
+from staticgraph.nn.layer import Layer
+from staticgraph.ops.apply import block_of
+from staticgraph.tracing.arguments import Arguments, InputSpec, show, substitute
+from staticgraph.tracing.conversion import Conversion
+from staticgraph.tracing.traced import Traced
+from staticgraph.tracing.tracer import Tracer
+
+MAX_PROGRAMS = 32
+_TRACES_BEFORE_WARNING = 8
+
+
+class StaticFunction(Guarded):
+    """What `to_static` makes of a function."""
+
+    def __init__(self, function: Callable[..., Any], input_spec: Sequence[Any] | None, backend: str) -> None:
+        functools.update_wrapper(self, function, updated=())
+        super().__init__()
+        self._function, self._specs, self._executor = function, tuple(input_spec or ()), Executor(backend)
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._parameters = _positional_names(function.forward if isinstance(function, Layer) else function)
+        self._variants: dict[Hashable, list[Traced]] = {}  # those of one key differ in what they assume
+        self._keys: dict[Traced, Any] = {}  # least recently used first
+        self._latest: Traced | None = None
+        self._hits = self._misses = 0
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None or not inspect.isfunction(self._function):
+            return self
+        name = f"<converted {self._function.__qualname__}>"
+        if name not in vars(instance):
+            method = self._function.__get__(instance)
+            vars(instance)[name] = StaticFunction(method, self._specs, self._executor.backend)
+        return vars(instance)[name]
+
+    def __reduce__(self) -> Any:
+        return StaticFunction, (self._function, self._specs, self._executor.backend)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block = current_block() or block_of((*args, *kwargs.values()))
+        if block is not None:  # part of a program, or of another converted function
+            with using(block=block), Conversion.current() as conversion:
+                return conversion.call_outer(self._function, args, kwargs)
+        while kwargs and len(args) < len(self._parameters) and self._parameters[len(args)] in kwargs:
+            args = (*args, kwargs.pop(self._parameters[len(args)]))
+        arguments = Arguments((*args, *kwargs.values()), self._specs_for(len(args), kwargs))
+        key = (tuple(kwargs), arguments.keys)
+        with self.lock:
+            for traced in self._variants.get(key, ()):
+                if traced.why_stale(arguments.tensors) is None:
+                    self._hits += 1
+                    self._keys[traced] = self._keys.pop(traced)
+                    break
+            else:
+                traced = self._add(key, arguments, args, kwargs)
+        return traced(arguments)
+
+    def _specs_for(self, count: int, kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        if not kwargs or not self._specs:
+            return self._specs
+        by_name = dict(zip(self._parameters, self._specs))
+        return [*(*self._specs, *[None] * count)[:count], *map(by_name.get, kwargs)]
+
+    def _names(self, count: int, keywords: Sequence[str]) -> list[str]:
+        return [*(self._parameters[i] if i < len(self._parameters) else f"input_{i}" for i in range(count)), *keywords]
+
+    def _add(self, key: Any, arguments: Arguments, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+        names, tracer = self._names(len(args), list(kwargs)), Tracer(arguments.tensors)
+        if self._misses + 1 == _TRACES_BEFORE_WARNING:
+            self._warn(key, names, arguments)
+        with entering(tracer.program, tracer=tracer, scope="", role="forward"), Conversion() as conversion:
+            items = zip([*args, *kwargs.values()], arguments.keys, names)
+            values = [substitute(item, part, tracer.declare_argument, name) for item, part, name in items]
+            before = nests.flatten(values)
+            result = conversion.call_outer(self._function, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
+        _check_unchanged(before, nests.flatten(values))
+        watched = {
+            (id(vars(holder)), name)
+            for holder, name, _ in [*tracer.attributes_read.values(), *tracer.attributes_written.values()]
+        }
+        traced = Traced(self._name, tracer, result, conversion.assumptions.settle(watched), self._executor)
+        self._misses += 1
+        self._latest, self._keys[traced] = traced, key
+        self._variants.setdefault(key, []).insert(0, traced)
+        if len(self._keys) > MAX_PROGRAMS:
+            oldest = next(iter(self._keys))
+            stale = self._keys.pop(oldest)
+            self._variants[stale].remove(oldest)
+            if not self._variants[stale]:
+                del self._variants[stale]
+        return traced
+
+    def _warn(self, key: Any, names: Sequence[str], arguments: Arguments) -> None:
+        last = self._keys[next(reversed(self._keys))]
+        if key in self._variants:
+            reason = self._variants[key][0].why_stale(arguments.tensors)
+        elif last[0] != key[0] or len(last[1]) != len(key[1]):
+            reason = "it was given other arguments"
+        else:
+            changes = [f"{n} was {show(a)} and is {show(b)}" for n, a, b in zip(names, last[1], key[1]) if a != b]
+            reason = f"{', '.join(changes)}; pass changing numbers as Tensors, and give input_spec for changing shapes"
+        source = user_source()
+        message = f"to_static: {self._name} is being traced for the {_TRACES_BEFORE_WARNING}th time, because {reason}"
+        warnings.warn_explicit(message, RuntimeWarning, source.file, source.line)
+
+    def cache_info(self) -> CacheInfo:
+        """How many calls found their program, how many traced one, and how many programs are kept."""
+        return CacheInfo(self._hits, self._misses, len(self._keys))
+
+    def _traced(self) -> Traced:
+        if self._latest is None:
+            raise InvalidStateError(f"to_static: {self._name} has no program until it is first called")
+        return self._latest
+
+    @property
+    def program(self) -> Program:
+        """The program that was traced last."""
+        return self._traced().program
+
+    def exported(self) -> tuple[list[Variable], list[Variable], Executor]:
+        """The feeds and fetches of `program`, and an Executor with a copy of the weights as they are now.
+
+        >>> sg.save_inference_model("model", *converted.exported())
+        """
+        traced = self._traced()
+        return list(traced.feeds), list(traced.outputs), Executor(self._executor.backend, traced.copy_of_state())
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _check_unchanged(before: tuple[list[Any], Any], after: tuple[list[Any], Any]) -> None:
+    if before[1] != after[1] or any(a is not b for a, b in zip(before[0], after[0])):
+        raise InvalidValueError(
+            "to_static: the function changed a list or dict that it was given, which its caller would not see; "
+            "change a copy, and return that"
+        )
+
+
+class StaticLayer(Layer):
+    """What `to_static` makes of a layer. Weights, mode and every other attribute are the layer's own."""
+
+    _layer: Layer
+    _converted: StaticFunction
+
+    def __init__(self, layer: Layer, input_spec: Sequence[Any] | None, backend: str) -> None:
+        vars(self).update(_layer=layer, _converted=StaticFunction(layer, input_spec, backend))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._converted(*args, **kwargs)
+
+    forward = __call__
+
+    def _attributes(self) -> Mapping[str, Any]:
+        return self._layer._attributes()
+
+    @property
+    def training(self) -> bool:  # type: ignore[override]
+        return self._layer.training
+
+    def train(self) -> Any:
+        self._layer.train()
+        return self
+
+    def eval(self) -> Any:
+        self._layer.eval()
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_layer" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._converted if name in ("cache_info", "program", "exported") else self._layer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._layer, name, value)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._layer[index]  # type: ignore[index]
+
+    def __repr__(self) -> str:
+        return f"to_static({self._layer!r})"
+
+
+def to_static(function: Any = None, input_spec: Sequence[Any] | None = None, *, backend: str = "native") -> Any:
+    """Convert a function, a method or a Layer: each new kind of call is traced to a Program, which runs compiled.
+
+    Python `if`, `while` and `for` on Tensors become `cond` and `while_loop`. Gradients flow through the result, and
+    the function may itself call `backward` and `optimizer.step()`. `input_spec` has an `InputSpec`, a nest of them
+    or None for each positional argument. The result has `cache_info()`, `program` and `exported()`.
+
+    >>> @sg.to_static
+    ... def halve_until_small(x):
+    ...     while sg.sum(x * x) > 1:
+    ...         x = x / 2
+    ...     return x
+    """
+    if input_spec is not None:
+        leaves = nests.flatten(input_spec)[0]
+        if not isinstance(input_spec, tuple | list) or not all(isinstance(leaf, InputSpec) for leaf in leaves):
+            raise InvalidTypeError(f"to_static: expected a list of InputSpec for input_spec, got {input_spec!r}")
+    if function is None:
+        return functools.partial(to_static, input_spec=input_spec, backend=backend)
+    if not callable(function) or isinstance(function, type):
+        raise InvalidTypeError(f"to_static: expected a function or a Layer, got {function!r:.80}")
+    return (StaticLayer if isinstance(function, Layer) else StaticFunction)(function, input_spec, backend)

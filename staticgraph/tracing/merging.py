@@ -1,0 +1,124 @@
+"""Joining the Python values that two paths leave in one place: the ends of two branches, or of a loop's body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir import dims
+from staticgraph.ir.context import context
+from staticgraph.ir.dims import Dim, RealDim
+from staticgraph.ir.dtypes import bool_, common_dtype, float64, int64
+from staticgraph.ir.value import Spec, Value
+from staticgraph.ops.creation import zeros
+from staticgraph.ops.operands import as_value, result_dtype
+from staticgraph.ops.views import spread
+from staticgraph.tracing.assumptions import MISSING, is_same
+from staticgraph.tracing.places import Snapshot
+
+ANYTHING: Any = object()  # in the place of a value that will never be read
+
+
+class MismatchError(Exception):
+    """Two values that no one Variable can stand for."""
+
+
+def is_integer(item: Any) -> bool:
+    """Whether it is a Python int, or stands for one."""
+    return isinstance(item, int | Dim) or (isinstance(item, Value) and item in context.conversion.integers)
+
+
+def is_number(item: Any) -> bool:
+    return isinstance(item, float | RealDim) or is_integer(item)
+
+
+def describe(item: Any) -> str:
+    if isinstance(item, list | tuple | dict):
+        return f"a {type(item).__name__} of {f'the keys {list(item)}' if isinstance(item, dict) else len(item)}"
+    return str(item.spec) if isinstance(item, Value) else f"{item!r:.40}"
+
+
+class Leaf:
+    """Two numbers or Values, and the type of the Variable that stands for both.
+
+    Python numbers stay weakly typed: they are kept in 64 bits, and take the dtype of the Values that they meet.
+    """
+
+    def __init__(self, a: Any, b: Any) -> None:
+        self.sides = (a, b)
+        known = [side for side in self.sides if side is not ANYTHING]
+        if not all(is_number(side) or isinstance(side, Value | np.ndarray | np.generic) for side in known):
+            raise MismatchError(describe(a), describe(b))
+        typed = [side for side in known if not is_number(side)]
+        self.is_weak = not typed
+        if self.is_weak:
+            dtypes = [bool_ if isinstance(x, bool) else int64 if is_integer(x) else float64 for x in known]
+            self.spec = Spec((), common_dtype(dtypes[0], dtypes[-1]))
+            return
+        dtype = result_dtype(*(0 if is_integer(side) and not isinstance(side, bool) else side for side in known))
+        self.spec = Spec(typed[0].shape, dtype)
+        if len(typed) == 2 and not (dims.shapes_may_equal(a.shape, b.shape) and _dtypes_agree(a, b)):
+            raise MismatchError(describe(a), describe(b))
+
+    def value(self, side: int) -> Any:
+        item = self.sides[side]
+        return zeros(*self.spec) if item is ANYTHING else self.fit(item)
+
+    def fit(self, item: Any) -> Any:
+        value = as_value(item, self.spec.dtype)
+        return spread(value, self.spec.shape) if is_number(item) else value
+
+    def wrap(self, variable: Any) -> Any:
+        if self.is_weak and self.spec.dtype is int64:
+            context.conversion.integers.add(variable)
+        return RealDim("assign", variable) if self.is_weak and self.spec.dtype is float64 else variable
+
+
+def _dtypes_agree(a: Any, b: Any) -> bool:
+    return a.dtype == b.dtype or not (isinstance(a, Value) and isinstance(b, Value))
+
+
+Builder = Callable[[Callable[[Leaf], Any]], Any]
+
+
+def merge(a: Any, b: Any, first: Snapshot, second: Snapshot) -> tuple[list[Leaf], Builder]:
+    """The leaves in which the values differ, and a function that builds the joined value from a stand-in for each."""
+    if is_same(a, b):
+        return [], lambda _: a
+    if a is MISSING or b is MISSING:
+        raise MismatchError(describe(a), describe(b))
+    model = b if a is ANYTHING else a
+    if isinstance(model, list | tuple | dict):
+        return _merge_containers(model, first.items_of(a), second.items_of(b), first, second)
+    if (a is ANYTHING or b is ANYTHING) and not isinstance(model, Value | RealDim):
+        return [], lambda _: model
+    leaf = Leaf(a, b)
+    return [leaf], lambda stand_in: stand_in(leaf)
+
+
+def _merge_containers(model: Any, a: Any, b: Any, first: Snapshot, second: Snapshot) -> tuple[list[Leaf], Builder]:
+    known = [side for side in (a, b) if side is not ANYTHING]
+    is_dict = isinstance(model, dict)
+    for side in known:
+        if (
+            not isinstance(side, dict if is_dict else list | tuple)
+            or len(side) != len(known[0])
+            or (is_dict and side.keys() != known[0].keys())
+        ):
+            raise MismatchError(*(describe(side) for side in (a, b)))
+    keys = list(known[0]) if is_dict else range(len(known[0]))
+    parts = [merge(*(side if side is ANYTHING else side[key] for side in (a, b)), first, second) for key in keys]
+
+    def build(stand_in: Callable[[Leaf], Any]) -> Any:
+        items = [builder(stand_in) for _, builder in parts]
+        return (
+            dict(zip(keys, items))
+            if is_dict
+            else type(model)(*items)
+            if hasattr(model, "_fields")
+            else type(model)(items)
+        )
+
+    return [leaf for leaves, _ in parts for leaf in leaves], build

@@ -1,0 +1,164 @@
+"""One traced program, and how a call runs it: on the Tensors' own arrays, with the effects that the trace saw."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.autodiff.rows import RowSparse
+from staticgraph.eager.backward import propagate
+from staticgraph.eager.draws import draws
+from staticgraph.eager.graph import Node
+from staticgraph.eager.tensor import Tensor
+from staticgraph.executor import Executor, Scope
+from staticgraph.executor.arrays import ALIGNMENT, aligned_copy
+from staticgraph.ir import nests
+from staticgraph.ir.context import context, entering
+from staticgraph.ir.dims import Dim, RealDim
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.value import Value
+from staticgraph.ops.apply import localize
+from staticgraph.ops.elementwise import ASSIGN
+from staticgraph.ops.operands import as_value
+from staticgraph.tracing.arguments import Arguments
+from staticgraph.tracing.assumptions import Assumption, is_same
+from staticgraph.tracing.gradient import DRAWS, FedDraws, Pure, attach, define_call, links_of, reached_outputs
+from staticgraph.tracing.tracer import Tracer
+
+
+def _parts(grad: Any) -> list[Any]:
+    return [] if grad is None else [grad.ids, grad.rows] if isinstance(grad, RowSparse) else [grad]
+
+
+def _can_be_installed(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % ALIGNMENT == 0
+
+
+class Traced:
+    """Inputs are numbered: the fed arguments, then the captured Tensors."""
+
+    def __init__(
+        self, name: str, tracer: Tracer, result: Any, assumptions: Sequence[Assumption], executor: Executor
+    ) -> None:
+        self.name, self.program, self.executor, self.scope = name, tracer.program, executor, Scope()
+        self.assumptions = assumptions
+        with entering(self.program, tracer=tracer):
+            self.leaves, self.structure = nests.flatten(result)
+            self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Value | Dim | RealDim)]
+            self.outputs = [self._fetchable(self.leaves[i]) for i in self.places]
+            changed = {
+                variable: grad
+                for variable, grad in tracer.grads.items()
+                if variable in tracer.inputs and grad is not tracer.grads_fed.get(variable, self)
+            }
+            extra = [*(part for grad in changed.values() for part in _parts(grad)), *tracer.outflow.values()]
+            self.fetches = self.outputs + [self._fetchable(value) for value in extra]
+        self.inputs = list(tracer.inputs)
+        number = {variable: i for i, variable in enumerate(self.inputs)}
+        self.feeds, self.captured = self.inputs[: len(tracer.arguments)], list(tracer.slots)
+        self.slots = [(tensor, slot.name, slot in self.program.latest) for tensor, slot in tracer.slots.items()]
+        self.probes = [(number[variable], probe, value) for (variable, probe), value in tracer.probed.items()]
+        self.attributes_read = list(tracer.attributes_read.values())
+        self.attributes_written = list(tracer.attributes_written.values())
+        self.grads_read = [number[variable] for variable, grad in tracer.grads_fed.items() if grad is not None]
+        self.grad_feeds = [part for grad in tracer.grads_fed.values() for part in _parts(grad)]
+        self.grads_written = [(number[variable], len(_parts(grad))) for variable, grad in changed.items()]
+        self.outflow = [number[variable] for variable in tracer.outflow]
+        self.takes_gradient = [not x.stop_gradient and not t.stop_gradient for x, t in tracer.inputs.items()]
+        self.reached = reached_outputs([x for x, takes in zip(self.inputs, self.takes_gradient) if takes], self.outputs)
+        # A training step's loss is left as it would be eagerly, with its graph freed. So no weight is saved.
+        self.is_spent = tracer.has_freed_graph or any(not slot.stop_gradient for slot in self.program.latest)
+        self.definition = define_call(name, lambda: self.pure)
+        self.draw_count = self.program.name_counts.get("<random>", 0)
+        self.feed_names = [variable.name for variable in self.feeds + self.grad_feeds]
+        self.runnable = self.program
+        if self.draw_count:
+            copy = FedDraws(self.program, is_pure=False)
+            self.runnable, self.fetches = copy.program, [copy.values[fetch] for fetch in self.fetches]
+            self.feed_names += DRAWS
+
+    def _fetchable(self, leaf: Any) -> Variable:
+        variable = localize(as_value(leaf), self.program.global_block())
+        return ASSIGN(variable) if variable.primary.op is None else variable
+
+    @functools.cached_property
+    def pure(self) -> Pure:
+        copy = FedDraws(self.program, is_pure=True)
+        inputs = [copy.values[variable] for variable in self.inputs + self.grad_feeds] + copy.draws
+        return Pure(self.name, copy.program, inputs, [copy.values[output] for output in self.outputs], self.executor)
+
+    def why_stale(self, arguments: Sequence[Tensor]) -> str | None:
+        """What has changed, of the things that the program took as given."""
+        for holder, name, value in self.attributes_read:
+            if not is_same(getattr(holder, name), value):
+                return f"the attribute {name!r} of a {type(holder).__name__} changed"
+        tensors = [*arguments, *self.captured]
+        for place, probe, value in self.probes:
+            if probe(tensors[place]) != value:
+                return f"the {probe.__name__} of {self.inputs[place].name!r} changed"
+        for what, read, value in self.assumptions:
+            if (now := read()) is not value and not is_same(now, value):
+                return f"{what} changed"
+        return None
+
+    def __call__(self, arguments: Arguments) -> Any:
+        tensors = [*arguments.tensors, *self.captured]
+        grads = [part for place in self.grads_read for part in _parts(tensors[place].grad)]
+        position = [np.array(n, "int64") for n in draws.reserve(self.draw_count)] if self.draw_count else []
+        node = (
+            self._node(arguments, tensors, grads, position) if context.is_grad_enabled and any(self.reached) else None
+        )
+        arrays = [tensor.array for tensor in arguments.tensors + grads] + position
+        with self.scope.lock:
+            self._bind()
+            results = self.executor.run(self.runnable, dict(zip(self.feed_names, arrays)), self.fetches, self.scope)
+        count = len(self.outputs)
+        self._repeat_effects(tensors, [Tensor(result) for result in results[count:]])
+        if node is None:
+            outputs = [Tensor(result) for result in results[:count]]
+        else:
+            node.results = results[:count]
+            outputs = attach(node, node.results, self.reached)
+        leaves = list(self.leaves)
+        for place, output in zip(self.places, outputs):
+            leaves[place] = output
+        return nests.unflatten(self.structure, leaves)
+
+    def _node(self, arguments: Arguments, tensors: list[Tensor], grads: list[Tensor], position: list[Any]) -> Node:
+        links = [vertex if takes else None for vertex, takes in zip(links_of(tensors), self.takes_gradient)]
+        if self.is_spent:
+            return Node(self.definition, {}, links, None, None)
+        arguments.own_arrays()
+        arrays = [tensor.share() for tensor in tensors + grads] + (position or [np.zeros((), "int64")] * len(DRAWS))
+        return Node(self.definition, {}, links + [None] * (len(arrays) - len(links)), arrays, None)
+
+    def _bind(self) -> None:
+        """Have the scope hold each Tensor's array. One that the run writes is first copied if anyone else has it."""
+        held, moved = self.scope.arrays, {}
+        for tensor, name, is_written in self.slots:
+            is_held = held.get(name) is tensor.array
+            if (is_written and not tensor.is_sole_owner) or not (is_held or _can_be_installed(tensor.array)):
+                tensor.array, tensor.is_sole_owner, is_held = aligned_copy(tensor.array), True, False
+            if not is_held:
+                moved[name] = tensor.array
+        if moved:
+            self.scope.install(moved)
+
+    def _repeat_effects(self, tensors: list[Tensor], fetched: list[Tensor]) -> None:
+        for holder, name, value in self.attributes_written:
+            setattr(holder, name, value)
+        for place, count in self.grads_written:
+            tensor, grad = tensors[place], None
+            if count:
+                grad = fetched.pop(0) if count == 1 else RowSparse(fetched.pop(0), fetched.pop(0), tensor.shape)
+            tensor.own_vertex().grad = grad
+        if self.outflow:
+            propagate([tensors[place] for place in self.outflow], fetched, retain_graph=not self.is_spent)
+
+    def copy_of_state(self) -> Scope:
+        scope = Scope()
+        scope.install({name: aligned_copy(tensor.array) for tensor, name, _ in self.slots})
+        return scope

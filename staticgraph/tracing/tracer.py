@@ -1,0 +1,179 @@
+"""What eager code means while it is traced: outer Tensors become slots, and `backward` records gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from staticgraph.autodiff.rows import RowSparse
+from staticgraph.autodiff.walk import ancestors
+from staticgraph.eager.backward import HookedWalk, accumulate
+from staticgraph.eager.tensor import HookHandle, Tensor, as_gradient
+from staticgraph.errors import UnsupportedError, user_source
+from staticgraph.ir import dims
+from staticgraph.ir.context import context, using
+from staticgraph.ir.dtypes import int64
+from staticgraph.ir.graph import Origin, Variable
+from staticgraph.ir.program import Program
+from staticgraph.ir.value import Spec
+from staticgraph.ops.apply import resolve
+from staticgraph.ops.elementwise import STOP_GRADIENT
+from staticgraph.ops.state import data, declare
+from staticgraph.tracing.arguments import Fed
+
+Probe = Callable[[Tensor], Any]
+
+
+def stop_gradient(tensor: Tensor) -> bool:
+    return tensor.stop_gradient
+
+
+def kind_of_grad(tensor: Tensor) -> type:
+    return type(None if tensor.vertex is None else tensor.vertex.grad)
+
+
+def hooks(tensor: Tensor) -> Any:
+    """None for a Tensor that is no leaf: its hooks are called when the pass goes on outside."""
+    return None if tensor.op is not None else tensor.own_vertex().hooks
+
+
+@dataclass
+class Notes:
+    hooks: tuple[Callable[[Any], Any], ...] = ()
+    keeps_grad: bool = False
+
+
+class _TracedWalk(HookedWalk):
+    def notes(self, value: Any) -> Notes:
+        return context.tracer.notes(value)
+
+
+class Tracer:
+    """`inputs` maps each Variable that stands for a Tensor to that Tensor: the arguments, then the captured ones."""
+
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        self.program = Program()
+        self.arguments = arguments
+        self.inputs: dict[Variable, Tensor] = {}
+        self.slots: dict[Tensor, Variable] = {}
+        self.probed: dict[tuple[Variable, Probe], Any] = {}  # what the program assumes about its inputs
+        self.attributes_read: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.attributes_written: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.grads: dict[Variable, Any] = {}
+        self.grads_fed: dict[Variable, Any] = {}
+        self.outflow: dict[Variable, Any] = {}  # gradients that go on into the eager graph
+        self.has_freed_graph = False
+        self._notes: dict[Variable, Notes] = {}
+
+    def free_name(self, name: str) -> str:
+        name = name.replace("@GRAD", "_grad").replace("grad/", "grad_")
+        return self.program.fresh_name(name) if name in self.program.variables else name
+
+    def declare_argument(self, fed: Fed, name: str) -> Variable:
+        if fed.place == len(self.inputs):
+            variable = data(self.free_name(name), fed.shape, fed.dtype)
+            variable.stop_gradient = fed.stop_gradient
+            self.inputs[variable] = self.arguments[fed.place]
+            return variable
+        return list(self.inputs)[fed.place]
+
+    def capture(self, tensor: Tensor) -> Variable:
+        if tensor not in self.slots:
+            name = self.free_name(tensor.name or "captured")
+            slot = declare(self.program, name, tensor.spec, "parameter" if tensor.kind == "parameter" else "state")
+            self.slots[tensor], self.inputs[slot] = slot, tensor
+            slot.stop_gradient = self.probe(slot, stop_gradient)
+        return self.slots[tensor]
+
+    def probe(self, variable: Variable, probe: Probe) -> Any:
+        return self.probed.setdefault((variable, probe), probe(self.inputs[variable]))
+
+    def note_read(self, holder: Any, name: str, value: Any) -> None:
+        if (id(holder), name) not in self.attributes_written:
+            self.attributes_read.setdefault((id(holder), name), (holder, name, value))
+
+    def note_write(self, holder: Any, name: str, value: Any) -> None:
+        self.require_top_level(f"setting {name!r}")
+        self.attributes_written[id(holder), name] = (holder, name, value)
+
+    def set_stop_gradient(self, tensor: Tensor, stop: bool) -> None:
+        if tensor in self.slots and stop != tensor.stop_gradient:
+            raise UnsupportedError(
+                "to_static: the stop_gradient of an outer Tensor cannot change once the function has used it; "
+                "set it between calls, or use detach() or no_grad()"
+            )
+
+    def require_top_level(self, what: str) -> None:
+        if context.block is not self.program.global_block():
+            raise UnsupportedError(
+                f"to_static: {what} cannot depend on a Tensor's value; move it out of the branch or loop"
+            )
+
+    def variable(self, value: Any) -> Variable:
+        assert context.block is not None
+        return resolve(value, context.block).primary
+
+    def notes(self, value: Any) -> Notes:
+        variable = self.variable(value)
+        if variable not in self._notes:
+            outer = self.probe(variable, hooks) if variable in self.inputs else ()
+            self._notes[variable] = Notes(outer or ())
+        return self._notes[variable]
+
+    def register_hook(self, value: Any, hook: Callable[[Any], Any]) -> HookHandle:
+        self.require_top_level("register_hook")
+        return HookHandle(self.notes(value), hook)
+
+    def read_grad(self, value: Any) -> Any:
+        variable = self.variable(value)
+        if variable in self.inputs and variable not in self.grads:
+            self.grads[variable] = self.grads_fed[variable] = self._declare_grad(variable)
+        return self.grads.get(variable)
+
+    def _declare_grad(self, variable: Variable) -> Any:
+        kind, name = self.probe(variable, kind_of_grad), self.free_name(f"{variable.name}.grad")
+        if kind is not RowSparse:
+            return declare(self.program, name, variable.spec, "data") if kind is Tensor else None
+        count = dims.symbol(f"{name}.0", "unnamed")
+        ids = declare(self.program, self.free_name(f"{name}.ids"), Spec((count,), int64), "data")
+        rows = declare(self.program, name, Spec((count, *variable.shape[1:]), variable.dtype), "data")
+        return RowSparse(ids, rows, variable.shape)
+
+    def write_grad(self, value: Any, grad: Any) -> None:
+        self.require_top_level("changing a grad")
+        self.grads[self.variable(value)] = as_gradient(grad, value)
+
+    def _walk(self, walk: HookedWalk, targets: Sequence[Any], seeds: Sequence[Any], op_type: str) -> list[Any]:
+        with using(origin=Origin(user_source(), context.scope, op_type, "backward", 1), is_grad_enabled=True):
+            return walk.run(targets, seeds)
+
+    def grad(self, targets: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any], blocked: Any) -> list[Any]:
+        variables = [self.variable(source) for source in sources]
+        walk = _TracedWalk(variables, {*map(self.variable, blocked), *(v for v in variables if v.stop_gradient)})
+        return self._walk(walk, [self.variable(target) for target in targets], seeds, "grad")
+
+    def backward(self, targets: Sequence[Any], seeds: Sequence[Any], retain_graph: bool) -> bool:
+        """Whether the pass reached any leaf."""
+        self.require_top_level("backward")
+        self.has_freed_graph |= not retain_graph
+        targets = [self.variable(target) for target in targets]
+        reached = [*targets, *(x.primary for op in ancestors(targets) for x in op.inputs)]
+        leaves = [x for x in dict.fromkeys(reached) if _is_leaf(x) and not x.stop_gradient and x.dtype.kind == "f"]
+        walk = _TracedWalk(leaves, sparse=True)
+        totals = dict(zip(leaves, self._walk(walk, targets, seeds, "backward")))
+        with using(is_grad_enabled=False):
+            for variable, total in (totals | walk.kept).items():
+                if total is None:
+                    continue
+                if variable in self.inputs and self.probe(variable, hooks) is None:
+                    dense = total.to_dense() if isinstance(total, RowSparse) else total
+                    self.outflow[variable] = accumulate(self.outflow.get(variable), dense)
+                else:
+                    total = total if isinstance(total, RowSparse) else STOP_GRADIENT(total)
+                    self.grads[variable] = accumulate(self.read_grad(variable), total)
+        return any(total is not None for total in totals.values())
+
+
+def _is_leaf(variable: Variable) -> bool:
+    return variable.op is None or variable.op.type in ("constant", "stop_gradient")
