@@ -77,7 +77,7 @@ class _AveragingFirst:
             means = averaged(statistics, self.bucket_bytes, "running statistics")
             return step._replace(updates=[*step.updates, *map(ops.assign, means, statistics)])
 
-    def average(self, pairs: Pairs, identities: Sequence[Any]) -> Pairs:
+    def average(self, pairs: Pairs, identities: Sequence[Any]) -> list[tuple[Any, Any]]:
         # Ranks that have gradients for different parameters must not add them up, even if their shapes agree.
         label = f"gradients {zlib.crc32(ascii(identities).encode()):08x}"
         lookups = {parameter: sparse_parts(grad) for parameter, grad in pairs}

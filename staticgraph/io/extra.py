@@ -73,7 +73,7 @@ def decode_extra(item: Any, tensors: dict[str, np.ndarray], depth: int = 0) -> A
         case [("$dict", list(entries))]:
             decoded = [list(map(inner, typed(entry, list, "a dict's entry"))) for entry in entries]
             try:
-                return dict(decoded)  # type: ignore[arg-type]
+                return dict(decoded)
             except (TypeError, ValueError):
                 pass
     raise malformed("a value in extra", item)

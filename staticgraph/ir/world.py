@@ -157,7 +157,7 @@ def world() -> World:
 
 
 def _join() -> World:
-    launched = max((int(size) for name in _SIZE_VARIABLES if (size := os.environ.get(name, "")).isdecimal()), default=1)
+    launched = max((int(text) for name in _SIZE_VARIABLES if (text := os.environ.get(name, "")).isdecimal()), default=1)
     if launched == 1 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
         return World()
     try:
