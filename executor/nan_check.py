@@ -8,7 +8,6 @@ compiled again with checks that expect that value.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import logging
 from collections import Counter
@@ -23,6 +22,7 @@ from staticgraph.executor.nan_alarm import ALARM, Habit, Survey, arm
 from staticgraph.executor.nan_replay import CheckingInterpreter
 from staticgraph.executor.plan import Runner
 from staticgraph.ops.control_ops import CapacityExceeded
+from staticgraph.ops.registry import OpDef
 from staticgraph.passes.lowering import Step
 
 logger = logging.getLogger("staticgraph")
@@ -43,9 +43,16 @@ class _Tape:
     def attach(self, step: Step) -> Step:
         for block in step.block.walk():
             for op in block.ops:
-                if op.definition.kind == "callback":
-                    compute = functools.partial(self.call, (op.definition, id(op.origin)), op.definition)
-                    op.definition = dataclasses.replace(op.definition, compute=compute)
+                if (own := op.definition).kind == "callback":
+                    compute = functools.partial(self.call, (own, id(op.origin)), own)
+                    op.definition = OpDef(
+                        own.name,
+                        own.kind,
+                        own.infer,
+                        compute,
+                        has_many_outputs=own.has_many_outputs,
+                        may_fail=own.may_fail,
+                    )
         return step
 
     def call(self, key: Hashable, definition: Any, /, *operands: Any, **attrs: Any) -> Any:

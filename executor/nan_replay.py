@@ -97,7 +97,8 @@ class CheckingInterpreter(Interpreter):
 
     def run_user_op(self, user_op: _UserOp, values: dict[Any, Any], carriers: dict[Variable, Variable]) -> None:
         faults: dict[Variable, _Fault] = {}
-        masked = {x for x in user_op.inputs if not is_finite(values[x])} if len(user_op.parts) > 1 else set()
+        outer = [x for x in user_op.inputs if x in values] if len(user_op.parts) > 1 else []
+        masked = {x for x in outer if not is_finite(values[x])}
         for op in user_op.parts:
             operands = [values[operand] for operand in op.operands]
             is_from_mask = not masked.isdisjoint(op.operands)
@@ -110,6 +111,8 @@ class CheckingInterpreter(Interpreter):
                 carrier = next((carriers[x] for x in op.inputs if x in carriers), None)
                 if carrier is not None and _has_nan(result):
                     carriers[output] = carrier
+                if op.type == "constant":
+                    masked.add(output)
                 if op.blocks or op.type == "constant":
                     continue
                 earlier, new = [faults[x] for x in op.inputs if x in faults], new_faults(op, operands, result)

@@ -40,7 +40,7 @@ def markup(text: str) -> str:
 def tooltip(text: str) -> str:
     """Text for a tooltip. Graphviz expands its entities, and its backslash escapes twice."""
     text = html.escape(_shortened(_printable(text), _MAX_TOOLTIP))
-    return text.replace("&amp;", "&amp;amp;").replace("\\", "&#92;&#92;").replace("\n", "&#10;")
+    return text.replace("\\", "&#92;" * 4).replace("\n", "&#10;")
 
 
 def label(title: str, details: Iterable[str] = ()) -> str:
