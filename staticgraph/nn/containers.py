@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from staticgraph.errors import InvalidTypeError, OutOfRangeError
+from staticgraph.ir.context import converted
 from staticgraph.nn.layer import Layer
 
 
@@ -70,5 +71,5 @@ class Sequential(LayerList):
 
     def forward(self, x: Any) -> Any:
         for layer in self._layers:
-            x = layer(x)
+            x = layer(x) if isinstance(layer, Layer) else converted(layer)(x)
         return x

@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.errors import UnsupportedError
 from staticgraph.executor.scope import Scope
-from staticgraph.ir.context import Watched, context, current_block, using
+from staticgraph.ir.context import Watched, context, converted, current_block, using
 from staticgraph.ir.dims import as_shape
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.value import Value
@@ -71,7 +71,7 @@ class Layer:
         parts = [*outer, *(part for part in self._scope.split("/") if part not in outer), self._name]
         is_unguarded = context.is_unguarded or current_block() is None
         with using(block=block, scope="/".join(filter(None, parts)), is_unguarded=is_unguarded):
-            return self.forward(*args, **kwargs)
+            return converted(self.forward)(*args, **kwargs)
 
     def full_name(self) -> str:
         """The prefix of the generated names of the layer's own parameters."""
