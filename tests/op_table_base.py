@@ -40,8 +40,8 @@ class Case:
         def convert(array):
             if array is None or array.dtype.kind != "f":
                 return array
-            kind = np.dtype(dtype).kind
-            return np.asarray(array if kind == "f" else array > 0.7 if kind == "b" else np.round(3 * array), dtype)
+            kind, finite = np.dtype(dtype).kind, np.where(np.isfinite(array), array, 0)
+            return np.asarray(array if kind == "f" else array > 0.7 if kind == "b" else np.round(3 * finite), dtype)
 
         return tuple(map(convert, self.inputs))
 

@@ -1,0 +1,100 @@
+"""Write docs/ops.md from the registry, the public functions and the op table: `python tools/op_docs.py`."""
+
+import inspect
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+
+from op_table import CASES, leaves  # noqa: E402
+
+import staticgraph as sg  # noqa: E402
+from staticgraph.ir.dtypes import DTYPES, short_name  # noqa: E402
+from staticgraph.ir.value import FUNCTIONS  # noqa: E402
+from staticgraph.ops.registry import REGISTRY  # noqa: E402
+
+PAGE = ROOT / "docs" / "ops.md"
+FAMILIES = {
+    "Elementwise": ("elementwise", "maths", "operands", "state"),
+    "Creation": ("creation", "random"),
+    "Shape": ("views", "shapes"),
+    "Indexing": ("indexing",),
+    "Reductions": ("reductions", "statistics", "cumulative"),
+    "Products": ("products", "contraction"),
+    "Activations": ("activations",),
+    "Layers": ("normalization", "attention", "convolution", "pooling"),
+    "Losses": ("losses",),
+    "Control flow": ("control",),
+}
+INTRODUCTION = """# Ops
+
+`python tools/op_docs.py` writes this page.
+
+Tensor ops take NumPy's names and arguments. Neural-network ops follow `torch.nn.functional`, with `axis` for `dim`.
+Each works in programs and on eager Tensors, runs natively, and [differentiates to any order](gradients.md).
+
+A **primitive** is implemented by the back ends. A **composite** is one op in a program, and `passes.decompose` replaces
+it by primitives. A **function** records other ops.
+
+**Dtypes** lists what an op's data operands may be, and after `→` the result's dtype where it differs. Operands of mixed
+dtypes are promoted: an int with a float gives that float, and float32 with float64 gives float64. Python numbers, dims
+and NumPy float arrays take the float dtype of the Variable beside them. Indices and labels are int32 or int64.
+"""
+
+
+def result_dtype(case, dtype):
+    with sg.program_guard(sg.Program()):
+        try:
+            return leaves(case.function(*case.declare(arrays=case.cast(dtype))[0]))[0].dtype
+        except sg.Error:
+            return None
+
+
+def dtypes(name):
+    """Found by recording the op's first row of the table in each dtype."""
+    case = next(case for case in CASES if case.op == name)
+    if name in ("cast", "constant", "cond", "scan", "while_loop"):
+        return "all"
+    if name in ("arange", "linspace", "randint", "one_hot", "sequence_mask"):
+        return "→ `dtype`"
+    groups = {}
+    for dtype in reversed(DTYPES):
+        if (result := result_dtype(case, dtype)) is not None:
+            groups.setdefault(None if result == dtype else result, []).append(dtype)
+    if set(groups) == {None, sg.ir.dtypes.bool_} and len(groups[None]) == 1:
+        return "all → bool"
+    return "; ".join(
+        ("all" if len(group) == len(DTYPES) else " ".join(map(short_name, group)))
+        + ("" if result is None else f" → {short_name(result)}")
+        for result, group in groups.items()
+    )
+
+
+def row(name):
+    function, definition = FUNCTIONS[name], REGISTRY.get(name)
+    signature = inspect.signature(function)
+    parameters = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in signature.parameters.values()]
+    call = "x[index]" if name == "getitem" else f"{name}{inspect.Signature(parameters)}"
+    kind = "function" if definition is None else "primitive" if definition.body is None else "composite"
+    paragraphs = [part for part in inspect.getdoc(function).split("\n\n") if not part.startswith(">>>")]
+    return f"| `{call}` | {kind} | {dtypes(name)} | {' '.join(' '.join(paragraphs).split())} |"
+
+
+def render():
+    names, lines = sorted({*sg.ops.__all__, "getitem"}), [INTRODUCTION]
+    family_of = {module: family for family, modules in FAMILIES.items() for module in modules}
+    for family in FAMILIES:
+        lines += [f"## {family}", "", "| Op | Kind | Dtypes | Result |", "|---|---|---|---|"]
+        lines += [row(name) for name in names if family_of[FUNCTIONS[name].__module__.rpartition(".")[2]] == family]
+        lines.append("")
+    lines += ["## Primitives", "", "`passes.PRIMITIVES` holds the op types that a full decomposition leaves.", ""]
+    lines += ["| Kind | Op types |", "|---|---|"]
+    for kind in sorted({REGISTRY[name].kind for name in sg.passes.PRIMITIVES}):
+        members = sorted(name for name in sg.passes.PRIMITIVES if REGISTRY[name].kind == kind)
+        lines.append(f"| {kind} | {' '.join(f'`{name}`' for name in members)} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
