@@ -1,5 +1,6 @@
 """What the ranks do in test_distributed.py: `mpiexec -n 2 python mpi_scenarios.py SCENARIO FOLDER`."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -132,6 +133,8 @@ def resume(folder):
 
 
 def fail(how):
+    if how == "early" and "1" in (os.environ.get("PMI_RANK"), os.environ.get("PMIX_RANK")):
+        raise KeyError("a fault before MPI has started")
     (main, startup, _), exe = build(seed=0), sg.Executor("numpy" if how == "drift" else "native", threads=1)
     exe.run(startup)
     if dist.rank() == 1:

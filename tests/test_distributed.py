@@ -22,9 +22,9 @@ needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="mpiexec is not installed
 def launch(script, *arguments, folder):
     command = [MPIEXEC, "-n", "2", sys.executable, str(script), *map(str, arguments)]
     paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | {"MPIEXEC_TIMEOUT": "240", "PYTHONPATH": paths}
+    environment = os.environ | {"MPIEXEC_TIMEOUT": "100", "PYTHONPATH": paths}
     return subprocess.run(
-        command, capture_output=True, text=True, timeout=250, cwd=folder, env=environment, stdin=subprocess.DEVNULL
+        command, capture_output=True, text=True, timeout=110, cwd=folder, env=environment, stdin=subprocess.DEVNULL
     )
 
 
@@ -91,11 +91,16 @@ def test_a_new_job_resumes_bit_for_bit_seeded_or_not(folder):
 @needs_mpi
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("raise", "a fault on rank 1"), ("exit", "rank 1 is exiting"), ("drift", "the ranks' parameters differ")],
+    [
+        ("early", "before MPI has started"),
+        ("raise", "a fault on rank 1"),
+        ("exit", "rank 1 is exiting"),
+        ("drift", "the ranks' parameters differ"),
+    ],
 )
 def test_a_fault_on_one_rank_ends_the_job(tmp_path, fault, message):
     job = launch(mpi_scenarios.__file__, fault, tmp_path, folder=tmp_path)
-    assert job.returncode != 0
+    assert job.returncode != 0 and "timed out" not in job.stdout + job.stderr
     assert message in job.stderr
 
 

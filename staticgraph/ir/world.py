@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -52,7 +53,7 @@ class MpiWorld(World):
         self.rank, self.size, self.pid = self.comm.Get_rank(), self.comm.Get_size(), os.getpid()
         self.ops = {"sum": mpi.SUM, "mean": mpi.SUM, "max": mpi.MAX, "min": mpi.MIN}
         self.meetings = 0
-        self.report_error, sys.excepthook = sys.excepthook, self.abort
+        _after_uncaught_error(self.abort)
         atexit.register(self.leave)
 
     def exchange(self, intent: str) -> list[str]:
@@ -117,15 +118,9 @@ class MpiWorld(World):
             if not notice[1]:
                 raise InvalidStateError("rank 0 could not write the file")
 
-    def abort(self, *error: Any) -> None:
-        try:
-            self.report_error(*error)
-            print(f"staticgraph: rank {self.rank} failed, which ends the job", file=sys.stderr)
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            if os.getpid() == self.pid and not self.mpi.Is_finalized():
-                self.mpi.COMM_WORLD.Abort(1)
+    def abort(self) -> None:
+        if not self.mpi.Is_finalized():
+            self.mpi.COMM_WORLD.Abort(1)
 
     def leave(self) -> None:
         if os.getpid() != self.pid or self.mpi.Is_finalized():
@@ -156,8 +151,34 @@ def world() -> World:
     return _Joined.world
 
 
+def _launched_ranks() -> int:
+    return max((int(text) for name in _SIZE_VARIABLES if (text := os.environ.get(name, "")).isdecimal()), default=1)
+
+
+def _after_uncaught_error(end_job: Callable[[], None]) -> None:
+    report, pid = sys.excepthook, os.getpid()
+
+    def hook(*error: Any) -> None:
+        try:
+            report(*error)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            if os.getpid() == pid:
+                end_job()
+
+    sys.excepthook = hook
+
+
+def _end_before_joining() -> None:
+    """The other ranks would wait for this one to start MPI. MPICH's launcher stops them only if it dies of a signal."""
+    if _Joined.world is None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
 def _join() -> World:
-    launched = max((int(text) for name in _SIZE_VARIABLES if (text := os.environ.get(name, "")).isdecimal()), default=1)
+    launched = _launched_ranks()
     if launched == 1 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
         return World()
     try:
@@ -177,3 +198,7 @@ def _join() -> World:
 def on_saving_rank(write: Callable[[], None]) -> None:
     """Call `write`; in a data-parallel job only on rank 0, while the others wait for it."""
     (_Joined.world or World()).save(write)
+
+
+if _launched_ranks() > 1:
+    _after_uncaught_error(_end_before_joining)
