@@ -7,20 +7,25 @@ after an op that can make such a value and that no checked op would pass it on f
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from staticgraph.executor.interpreter import Interpreter
-from staticgraph.ir.context import entering
+from staticgraph.ir.context import entering, using
+from staticgraph.ir.dtypes import float32
 from staticgraph.ir.graph import Block, Op, Variable
-from staticgraph.ops.elementwise import ABS, EQUAL, LESS, LOGICAL_AND, LOGICAL_OR, NOT_EQUAL
+from staticgraph.ops.elementwise import ABS, EQUAL, LESS, LOGICAL_AND, LOGICAL_OR, MAXIMUM, NOT_EQUAL, WHERE
 from staticgraph.ops.gathering import REQUIRE
 from staticgraph.ops.operands import CONSTANT, to_array
+from staticgraph.ops.reductions import MAX
+from staticgraph.passes.algebra import made_by
 from staticgraph.passes.lowering import Step
 
 ALARM = "check_nan met a NaN or an inf"
+_MIN_REHEARSED_SIZE = 1 << 15
 
 # An op in neither table is taken to be able both to make non-finite values and to lose them.
 _PASSES_ON = frozenset(
@@ -80,13 +85,17 @@ class Survey(Interpreter):
 
 def arm(step: Step, habits: Mapping[str, Habit]) -> None:
     """Make the step fail with ALARM, before any state changes, when a value breaks its habit of being finite."""
-    for block in list(step.block.walk()):
-        leaving = step.results if block is step.block else []
-        checked = _insert_checks(block, _choose(block, leaving, habits), habits)
+    for block in list(step.block.walk())[1:]:
+        checked = _insert_checks(block, _choose(block, [], habits), habits)
         block.outputs = [checked.get(output, output) for output in block.outputs]
-        if block is step.block:
-            step.fetches = [checked.get(fetch, fetch) for fetch in step.fetches]
-            step.writes = {slot: checked.get(value, value) for slot, value in step.writes.items()}
+    chosen, tail = _choose(step.block, step.results, habits), _update_tail(step)
+    rehearsed = chosen & {op.outputs[0] for op in tail}
+    checked = _insert_checks(step.block, chosen - rehearsed, habits)
+    step.fetches = [checked.get(fetch, fetch) for fetch in step.fetches]
+    step.writes = {slot: checked.get(value, value) for slot, value in step.writes.items()}
+    if rehearsed:
+        inherited = {new.name: habits[old.name] for old, new in checked.items() if old.name in habits}
+        _rehearse(step.block, tail, rehearsed, {**habits, **inherited})
 
 
 def _choose(block: Block, leaving: Sequence[Variable], habits: Mapping[str, Habit]) -> set[Variable]:
@@ -96,6 +105,9 @@ def _choose(block: Block, leaving: Sequence[Variable], habits: Mapping[str, Habi
         is_suspect = _can_make(op) or any(operand.name in habits for operand in op.inputs)
         for output in op.outputs:
             if output.dtype.kind != "f" or output.size == 0:
+                continue
+            if op.type == "scatter" and not is_suspect and output in results and output.name not in habits:
+                results.add(op.operands[1])  # a few new rows must not cost a pass over the whole table
                 continue
             habit = habits.get(output.name)
             if habit is not None:
@@ -137,31 +149,76 @@ def _insert_checks(block: Block, chosen: set[Variable], habits: Mapping[str, Hab
     list.clear(block.ops)
     for op in ops:
         list.append(block.ops, op)
-        doubtful = [
-            (checked.get(operand, operand), habits[operand.name]) for operand in op.inputs if operand.name in habits
-        ]
-        list.__setitem__(op.operands, slice(None), [checked.get(operand, operand) for operand in op.operands])
+        operands = [checked.get(operand, operand) for operand in op.operands]
         for output in op.outputs:
             if output in chosen:
-                with entering(block.program, block=block, origin=op.origin, reads_latest=False):
-                    holds = _excused(output, doubtful) if output.name in habits else _finite(output)
-                    checked[output] = REQUIRE(output, holds, message=ALARM)
+                with _recording(block, op):
+                    checked[output] = REQUIRE(output, _holds(op, output, output, operands, habits), message=ALARM)
+        list.__setitem__(op.operands, slice(None), operands)
     return checked
 
 
-def _finite(x: Variable) -> Variable:
-    return LESS(ABS(x), CONSTANT(value=to_array(np.inf, x.dtype)))
+def _update_tail(step: Step) -> list[Op]:
+    """The large pointwise ops that lead only to new state, such as an optimizer's arithmetic."""
+    wanted, tail = set(step.fetches), []
+    for op in reversed(step.block.ops):
+        is_plain = op.definition.kind == "pointwise" and not op.definition.may_fail
+        if is_plain and op.outputs[0] not in wanted and op.outputs[0].size >= _MIN_REHEARSED_SIZE:
+            tail.append(op)
+        else:
+            wanted.update(op.operands)
+    return tail[::-1]
 
 
-def _excused(x: Variable, doubtful: Sequence[tuple[Variable, Habit]]) -> Variable:
-    """Where x is finite, or only passes on what an operand held."""
-    assert x.op is not None
-    if x.op.definition.kind != "pointwise":
+def _rehearse(block: Block, tail: Sequence[Op], chosen: set[Variable], habits: Mapping[str, Habit]) -> None:
+    """Check a copy of the tail that stores nothing, and let the real one wait for the verdict.
+
+    State is overwritten only after the last check. Computing it twice moves less memory than keeping it aside.
+    """
+    members = set(tail)
+    list.__setitem__(block.ops, slice(None), [op for op in block.ops if op not in members])
+    copies: dict[Variable, Variable] = {}
+    conditions: list[Variable] = []
+    for op in tail:
+        (output,), operands = op.outputs, [copies.get(operand, operand) for operand in op.operands]
+        with _recording(block, op):
+            copies[output] = op.definition(*operands, **op.attrs)
+            if output in chosen:
+                conditions.append(_holds(op, output, copies[output], operands, habits))
+    with _recording(block, tail[-1]):
+        verdicts = []
+        for shape, alike in itertools.groupby(conditions, lambda condition: condition.shape):
+            holds = functools.reduce(LOGICAL_AND, alike)
+            faults = WHERE(holds, _number(0, float32), _number(1, float32))
+            verdicts.append(MAX(faults, axis=tuple(range(len(shape))), keepdims=False))
+        is_sound = EQUAL(functools.reduce(MAXIMUM, verdicts), _number(0, float32))
+        is_sound = REQUIRE(is_sound, is_sound, message=ALARM)
+    waiting: dict[Variable, Variable] = {}
+    for op in tail:
+        for operand in op.operands:
+            if operand not in copies and operand not in waiting and not made_by(operand, "constant"):
+                with _recording(block, op):
+                    waiting[operand] = WHERE(is_sound, operand, _number(0, operand.dtype))
+        list.__setitem__(op.operands, slice(None), [waiting.get(operand, operand) for operand in op.operands])
+        list.append(block.ops, op)
+
+
+def _recording(block: Block, op: Op) -> using:
+    return entering(block.program, block=block, origin=op.origin, reads_latest=False)
+
+
+def _number(value: float, dtype: np.dtype) -> Variable:
+    return CONSTANT(value=to_array(value, dtype))
+
+
+def _holds(op: Op, output: Variable, x: Variable, operands: Sequence[Any], habits: Mapping[str, Habit]) -> Variable:
+    """Where `x`, which stands for an output of the op on `operands`, is finite or only passes on what they held."""
+    if output.name in habits and op.definition.kind != "pointwise":
         return EQUAL(x, x)
-    excuses = [_finite(x)]
-    for operand, habit in doubtful:
-        is_inf = EQUAL(ABS(operand), CONSTANT(value=to_array(np.inf, operand.dtype)))
-        excuses.append(LOGICAL_AND(is_inf, EQUAL(x, x)))
-        if habit.has_nan:
-            excuses.append(NOT_EQUAL(operand, operand))
+    excuses = [LESS(ABS(x), _number(np.inf, x.dtype))]
+    for original, operand in zip(op.operands, operands) if output.name in habits else ():
+        if original.name in habits:
+            excuses.append(LOGICAL_AND(EQUAL(ABS(operand), _number(np.inf, operand.dtype)), EQUAL(x, x)))
+            if habits[original.name].has_nan:
+                excuses.append(NOT_EQUAL(operand, operand))
     return functools.reduce(LOGICAL_OR, excuses)

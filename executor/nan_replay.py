@@ -153,7 +153,8 @@ def _error(user_op: _UserOp, result: Variable, fault: _Fault, values: dict[Any, 
     if shown:
         is_gradient = subject is user_op and origin.role == "backward"
         verb = "it read" if is_gradient else "its input was" if len(shown) == 1 else "its inputs were"
-        message += f"; {verb} {' and '.join(shown)}" + (f" at {list(index)}" if index else "")
+        listed = " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+        message += f"; {verb} {listed}" + (f" at {list(index)}" if index else "")
     return NonFiniteError(message, origin.source)
 
 

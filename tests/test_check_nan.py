@@ -100,15 +100,36 @@ def test_only_the_branch_that_runs(exe, main):
     assert failure(exe, main, {x: 0}, [y], line) == "-inf in log, HERE; its input was 0"
 
 
-@pytest.mark.parametrize("optimizer", [lambda: sg.optimizer.SGD(1e20), lambda: sg.optimizer.Adam()])
-def test_optimizer_update(exe, main, optimizer):
-    x, w = sg.data("x", [2]), sg.create_parameter([2], initializer=0.0)
+@pytest.mark.parametrize("size", [2, 40_001])  # a large update is checked apart from where it is stored
+@pytest.mark.parametrize(("optimizer", "rate", "move"), [("SGD", 1e20, -2e20), ("Adam", 0.5, -0.5)])
+def test_optimizer_update(exe, main, optimizer, rate, move, size):
+    x, w = sg.data("x", [size]), sg.create_parameter([size], initializer=0.0)
     loss = sg.sum(w * x)
-    _, line = optimizer().minimize(loss), here()
+    _, line = getattr(sg.optimizer, optimizer)(rate).minimize(loss), here()
     exe.run(main.startup)
-    assert "inf in the optimizer's " in failure(exe, main, {x: [1, 1e30]}, [], line)
-    exe.run(main, {x: [1, 1]})
-    assert (exe.scope[w] < 0).all()
+    message = failure(exe, main, {x: [1] * (size - 1) + [1e30]}, [], line)
+    assert "inf in the optimizer's " in message and "1e+30" in message
+    exe.run(main, {x: np.full(size, 2)})
+    np.testing.assert_allclose(exe.scope[w], move, rtol=1e-5)
+
+
+def test_large_state_that_holds_inf_on_purpose(exe, main, replays):
+    x, best = sg.data("x", [40_000]), sg.create_parameter([40_000], initializer=-np.inf)
+    _, line = sg.assign(best + x, best), here()
+    exe.run(main.startup)
+    earlier = replays()
+    for _ in range(3):
+        exe.run(main, {x: np.ones(40_000)})
+    assert replays() - earlier <= 1
+    assert failure(exe, main, {x: np.full(40_000, np.inf)}, [], line).startswith("NaN in add")
+
+
+def test_sparse_update(exe, main):
+    ids, scale = sg.data("ids", [2], "int64"), sg.data("scale", [])
+    loss = sg.sum(sg.nn.Embedding(50, 2, sparse=True)(ids)) * scale
+    _, line = sg.optimizer.SGD(1e20).minimize(loss), here()
+    exe.run(main.startup)
+    assert "inf in the optimizer's " in failure(exe, main, {ids: [3, 7], scale: 1e30}, [], line)
 
 
 HIDERS = {
@@ -223,7 +244,7 @@ def test_healthy_training_is_unchanged(backend, main, replays):
 
 def test_the_alarms_tables_are_true_of_the_unary_primitives():
     """A wrong entry would leave a fault unwatched."""
-    assert nan_alarm._PASSES_ON | nan_alarm._KEEPS_FINITE <= set(REGISTRY)
+    assert set(REGISTRY) >= nan_alarm._PASSES_ON | nan_alarm._KEEPS_FINITE
     largest = np.finfo("float32").max
     finite, others = np.float32([-largest, -1, 0, 1e-45, 1, largest]), np.float32([np.nan, np.inf, -np.inf])
     with np.errstate(all="ignore"):
