@@ -22,11 +22,10 @@ from staticgraph.passes.rebuild import check_program
 
 LOOPS = ("scan", "while_loop")
 
-MAX_ELEMENTS = 2**59  # so that byte offsets fit 64 bits
 MAX_TERMS = 1024  # in the product of a shape's dims, which grows exponentially with its rank
 MAX_EXPANSION = 30_000  # values that one composite's body may record, beyond some for each operand and output
 
-# The attrs of primitives that inference has no reason to look at, but a back end does.
+# Attrs that inference has no reason to look at, but a back end does.
 _ATTR_TYPES = {"keepdims": bool, "reverse": bool, "wrap": bool, "accumulate": bool, "stream": int}
 
 
@@ -53,7 +52,7 @@ def free_symbols(program: Program) -> set[Atom]:
 
 
 def _verify_declaration(variable: Variable) -> None:
-    initial, problem = variable.initial, _shape_problem(variable.shape)
+    initial, problem = variable.initial, _shape_problem(dims.check_shape(variable.shape))
     if variable.name.startswith("grad/random/"):
         problem = "has a name that the executor keeps for itself"
     elif variable.persistable and not dims.is_static(variable.shape):
@@ -70,8 +69,6 @@ def _verify_declaration(variable: Variable) -> None:
 
 
 def _shape_problem(shape: dims.Shape) -> str | None:
-    if math.prod([size or 1 for size in shape if type(size) is int]) > MAX_ELEMENTS:
-        return f"has more than 2**59 elements: {dims.format_shape(shape):.200}"
     return None if _has_few_terms(shape) else f"has dims whose product has more than {MAX_TERMS} terms"
 
 
@@ -139,11 +136,8 @@ def _verify_sub_blocks(op: Op, block: Block) -> None:
 
 
 def _verify_attrs(op: Op) -> None:
-    definition = op.definition
-    if definition.kind == "callback" or op.type == "custom_vjp":  # Python reads these, and no back end
-        return
     for name, value in op.attrs.items():
-        kind = _ATTR_TYPES.get(name) if definition.body is None else None
+        kind = _ATTR_TYPES.get(name)
         if name == "blocks" or not _is_plain(value) or (kind is not None and type(value) is not kind):
             _fail(op, f"cannot have {value!r:.80} as its attr {name!r}")
 

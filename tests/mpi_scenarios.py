@@ -57,6 +57,24 @@ def train_program(backend):
     return np.concatenate([exe.scope[parameter].ravel() for parameter in main.all_parameters()])
 
 
+def train_in_turns():
+    """Two optimizers that take turns, one of which accumulates."""
+    main, startup = sg.Program(), sg.Program()
+    startup.random_seed = 4
+    with sg.program_guard(main, startup):
+        net = Net()
+        loss = net(sg.data("x", ["n", 6]), sg.data("ids", ["n"], "int64"), sg.data("y", ["n"], "int64"))
+        steps = [
+            dist.data_parallel(sg.optimizer.SGD(0.5)).minimize(loss, net.table.parameters()),
+            dist.data_parallel(sg.optimizer.Momentum(0.1, accumulate_steps=2)).minimize(loss, net.layers.parameters()),
+        ]
+    exe = sg.Executor(threads=1)
+    exe.run(startup)
+    for step in range(20):
+        exe.run(main, batch(step), updates=[steps[step % 2]])
+    return np.concatenate([exe.scope[parameter].ravel() for parameter in main.all_parameters()])
+
+
 def train_eagerly():
     net = Net()
     for parameter in net.parameters():  # unequal, until data_parallel takes rank 0's
@@ -68,6 +86,14 @@ def train_eagerly():
         optimizer.step()
         optimizer.clear_grad()
     return np.concatenate([parameter.numpy().ravel() for parameter in net.parameters()])
+
+
+TRAININGS = {
+    "numpy": lambda: train_program("numpy"),
+    "native": lambda: train_program("native"),
+    "in turns": train_in_turns,
+    "eager": train_eagerly,
+}
 
 
 def reductions(backend):
@@ -119,9 +145,10 @@ def together(folder):
     sg.uniform([1])  # before the process joins the job
     results = {"size": dist.world_size(), "eager mask": sg.dropout(sg.ones([64]), 0.5).numpy(), "mask": masks()}
     Seeds.seed = None  # what follows is partly about unseeded runs
-    results |= {"eager": train_eagerly(), "eager sum": dist.all_reduce(dist.rank() + 1).numpy()}
+    results |= {mode: train() for mode, train in TRAININGS.items()}
+    results["eager sum"] = dist.all_reduce(dist.rank() + 1).numpy()
     for backend in BACKENDS:
-        results |= {backend: train_program(backend), **reductions(backend)}
+        results |= reductions(backend)
     with pytest.raises(sg.Error, match=r"out of step.*the sum of f32\[1\]"):
         dist.all_reduce(np.ones(1 + dist.rank(), "float32"))
     np.savez(folder / f"together{dist.rank()}.npz", **results)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import staticgraph as sg
+from staticgraph.ir import nests
 from staticgraph.ops.registry import REGISTRY
 
 DATA = Path(__file__).parent / "data"
@@ -78,15 +79,33 @@ def loops_formulas():
     return {"picked": np.concatenate([np.where(running > 0, running, running / 4), x])[1::2], "slope": 3 * x * x}
 
 
+def table_program(case, dynamic=False):
+    """A row of the op table and its gradients: the program, its feed and the names to fetch."""
+    program = sg.Program()
+    with sg.program_guard(program, sg.Program()):
+        arguments, feed = case.declare(dynamic)
+        outputs = nests.flatten(case.function(*arguments))[0]
+        ys, xs = ([v for v in values if v is not None and v.dtype.kind == "f"] for values in (outputs, arguments))
+        outputs += [grad for grad in (sg.gradients(ys, xs) if ys and xs else ()) if grad is not None]
+    return program, feed, [output.name for output in outputs]
+
+
 def signatures():
     """Each op type's operands and attrs. One with a default may be added later, so it ends in `=`."""
-    marks = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    from op_table import CASES
 
-    def spell(parameter):
-        return marks.get(parameter.kind, "") + parameter.name + "=" * (parameter.default is not parameter.empty)
+    recorded = {op.type: sorted(op.attrs) for case in CASES for op in table_program(case)[0].global_block().ops}
+
+    def spell(name, parameters):
+        for parameter in parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                yield from (attr for attr in recorded[name] if attr not in parameters)
+            else:
+                star = "*" * (parameter.kind is parameter.VAR_POSITIONAL)
+                yield star + parameter.name + "=" * (parameter.default is not parameter.empty)
 
     return {
-        name: " ".join(map(spell, inspect.signature(definition.body or definition.infer).parameters.values()))
+        name: " ".join(spell(name, inspect.signature(definition.body or definition.infer).parameters))
         for name, definition in REGISTRY.items()
     }
 

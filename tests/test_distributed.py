@@ -45,10 +45,10 @@ def folder(tmp_path_factory):
 
 
 @needs_mpi
-@pytest.mark.parametrize("mode", ["numpy", "native", "eager"])
+@pytest.mark.parametrize("mode", mpi_scenarios.TRAININGS)
 def test_two_ranks_on_half_batches_match_one_process_on_the_whole(folder, mode):
     first, second = saved(folder, "together")
-    alone = mpi_scenarios.train_eagerly() if mode == "eager" else mpi_scenarios.train_program(mode)
+    alone = mpi_scenarios.TRAININGS[mode]()
     assert first["size"] == 2
     np.testing.assert_array_equal(first[mode], second[mode])
     np.testing.assert_allclose(first[mode], alone, rtol=0, atol=1e-5)

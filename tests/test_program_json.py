@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from saved_files import LOOPS_FEED, batch, classifier, loops, loops_formulas, state_of, trained
+from op_table import CASES
+from saved_files import LOOPS_FEED, batch, classifier, loops, loops_formulas, state_of, table_program, trained
 
 import staticgraph as sg
 from staticgraph.io import open_file, values
@@ -36,6 +37,12 @@ def test_a_loaded_program_is_the_same(make):
         assert facts(loaded) == facts(program)
         assert loaded.bypassed == program.bypassed
         assert loaded.to_json() == program.to_json()
+
+
+def test_every_op_and_its_gradient_is_saved():
+    for case in CASES:
+        program, _, _ = table_program(case, dynamic=True)
+        assert facts(reloaded(program)) == facts(program), case.id
 
 
 def test_loaded_loops_compute_their_formulas(backend):
@@ -173,7 +180,7 @@ REFUSALS = [
     ("keeps for itself", declaring(name="grad/random/seed", kind="data")),
     ("initial value", declaring(initial=SCALAR)),
     ("no fixed shape", declaring(shape=[{"named": "n"}])),
-    (r"more than|at most", declaring(shape=[2**40, 2**40, 0])),
+    (r"2\*\*59", declaring(shape=[2**40, 2**40, 0])),
     ("at most 32 axes", declaring(shape=[1] * 33)),
     ("more than 1024 terms", declaring(kind="data", shape=SUMS)),
     ("expands into too many ops", lambda p: (declaring(shape=[1, 10**9], dtype="float32")(p), p["ops"].append({
