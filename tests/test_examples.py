@@ -10,7 +10,7 @@ from staticgraph.ir.seeds import Seeds
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 # These download a model or need mpiexec, and have tests of their own.
-SKIPPED: set[str] = set()
+SKIPPED = {"finetune_minilm.py", "gpt2_generate.py"}
 
 
 @pytest.fixture

@@ -1,21 +1,322 @@
-"""NumPy's own functions on Variables and Tensors."""
+"""NumPy's own functions on Variables and Tensors, so that code written for arrays records a graph.
+
+Functions are looked up by name when they are called, so this file needs no place in the order of imports.
+"""
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from staticgraph.errors import UnsupportedError
-from staticgraph.ir.value import FUNCTIONS
+import numpy as np
+
+from staticgraph.errors import Error, InvalidTypeError, UnsupportedError
+from staticgraph.ir.context import context, current_block, using
+from staticgraph.ir.dtypes import as_dtype
+from staticgraph.ir.value import FUNCTIONS, Value
+from staticgraph.ops.apply import block_of
+from staticgraph.ops.inference import blame, expect
+from staticgraph.ops.operands import as_axes, as_value, promote, result_dtype
+
+
+class _Ops:
+    def __getattr__(self, name: str) -> Any:
+        return FUNCTIONS[name]
+
+
+sg = _Ops()
+
+
+def _op(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: FUNCTIONS[name](*args, **kwargs)
+
+
+def _on_bools(name: str) -> Callable[..., Any]:
+    def function(*operands: Any) -> Any:
+        if any(result_dtype(operand).kind != "b" for operand in operands):
+            raise UnsupportedError("works on Variables and Tensors only if they are bool")
+        return FUNCTIONS[name](*operands)
+
+    return function
+
+
+def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: function(*promote(*operands, floating=True))
+
+
+def _hypot(x: Any, y: Any) -> Any:
+    scale = sg.stop_gradient(sg.maximum(abs(x), abs(y)))
+    scale = sg.where((scale > 0) & (scale < np.inf), scale, 1)  # the squares must not overflow
+    return sg.where(sg.isinf(x) | sg.isinf(y), np.inf, scale * sg.norm(sg.stack([x / scale, y / scale]), axis=0))
+
+
+_SAME_UFUNCS = """add subtract multiply divide floor_divide remainder power negative sign square sqrt reciprocal exp
+    expm1 log log1p log2 logaddexp sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh floor ceil maximum minimum
+    equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor logical_not isnan isinf
+    isfinite matmul erf i0 i0e i1 i1e"""  # the last five, and expit below, are SciPy's
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    **{name: _op(name) for name in _SAME_UFUNCS.split()},
+    "absolute": _op("abs"),
+    "fabs": _on_floats(abs),
+    "rint": _on_floats(_op("round")),
+    "positive": _op("assign"),
+    "conjugate": _op("assign"),
+    "expit": _op("sigmoid"),
+    "bitwise_and": _on_bools("logical_and"),
+    "bitwise_or": _on_bools("logical_or"),
+    "bitwise_xor": _on_bools("logical_xor"),
+    "invert": _on_bools("logical_not"),
+    "divmod": lambda x, y: (sg.floor_divide(x, y), sg.remainder(x, y)),
+    "exp2": _on_floats(lambda x: 2**x),
+    "log10": lambda x: sg.log(x) / math.log(10),
+    "trunc": lambda x: sg.where(x < 0, sg.ceil(x), sg.floor(x)),
+    "hypot": _on_floats(_hypot),
+    "arctanh": _on_floats(lambda x: (sg.log1p(x) - sg.log1p(-x)) / 2),
+    **dict.fromkeys(["deg2rad", "radians"], lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(["rad2deg", "degrees"], lambda x: x * (180 / math.pi)),
+}
+_UFUNC_METHODS = {
+    ("add", "reduce"): "sum", ("multiply", "reduce"): "prod", ("maximum", "reduce"): "max",
+    ("minimum", "reduce"): "min", ("logical_and", "reduce"): "all", ("logical_or", "reduce"): "any",
+    ("add", "accumulate"): "cumsum", ("multiply", "accumulate"): "cumprod",
+}  # fmt: skip
+
+
+def _at_least(x: Any, ndim: int) -> Any:
+    x = as_value(x)
+    return x if x.ndim >= ndim else sg.reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+def _hstack(arrays: Sequence[Any]) -> Any:
+    parts = [_at_least(x, 1) for x in promote(*arrays)]
+    return sg.concat(parts, min(1, parts[0].ndim - 1))
+
+
+def _column_stack(arrays: Sequence[Any]) -> Any:
+    return sg.concat([x if x.ndim > 1 else sg.reshape(x, (x.size, 1)) for x in promote(*arrays)], 1)
+
+
+def _moveaxis(x: Any, source: Any, destination: Any) -> Any:
+    sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    expect(len(sources) == len(destinations), "as many destinations as sources", source, destination)
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(destinations, sources)):
+        order.insert(place, axis)
+    return sg.transpose(x, order)
+
+
+def _diff(x: Any, n: int = 1, axis: int = -1) -> Any:
+    expect(n >= 0, "an order of at least 0", n)
+    lead = (slice(None),) * as_axes(axis, x.ndim)[0]
+    for _ in range(n):
+        later, earlier = x[(*lead, slice(1, None))], x[(*lead, slice(-1))]
+        x = later != earlier if x.dtype.kind == "b" else later - earlier
+    return x
+
+
+def _repeat(x: Any, repeats: Any, axis: int | None = None) -> Any:
+    if np.ndim(repeats) or isinstance(repeats, Value):
+        raise UnsupportedError("works on Variables and Tensors only with one fixed number of repeats")
+    x, axis = (sg.reshape(x, (x.size,)), 0) if axis is None else (x, as_axes(axis, x.ndim)[0])
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = sg.broadcast_to(sg.expand_dims(x, axis + 1), (*before, size, repeats, *after))
+    return sg.reshape(copies, (*before, size * repeats, *after))
+
+
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b = promote(a, b)
+    left, right = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
+    left, right = as_axes(left, a.ndim), as_axes(right, b.ndim)
+    inner = [a.shape[i] for i in left]
+    expect(inner == [b.shape[i] for i in right], f"equal sizes along the axes {left} and {right}", a, b)
+    rows, columns = [i for i in range(a.ndim) if i not in left], [i for i in range(b.ndim) if i not in right]
+    front, back = [a.shape[i] for i in rows], [b.shape[i] for i in columns]
+    a = sg.transpose(a, [*rows, *left]).reshape(math.prod(front), math.prod(inner))
+    b = sg.transpose(b, [*right, *columns]).reshape(math.prod(inner), math.prod(back))
+    return sg.reshape(a @ b, (*front, *back))
+
+
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    is_matrix = len(as_axes(axis, x.ndim)) > 1
+    if is_matrix and ord not in (None, "fro"):
+        raise UnsupportedError(f"works on Variables and Tensors with vector norms and Frobenius's, got ord={ord!r}")
+    return sg.norm(x, 2 if is_matrix or ord is None else ord, axis, keepdims)
+
+
+def _where(condition: Any, *choices: Any) -> Any:
+    if len(choices) != 2:
+        raise UnsupportedError("needs x and y on Variables and Tensors, since no shape may depend on the data")
+    return sg.where(condition, *choices)
+
+
+def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
+    a, b = promote(a, b, floating=True)
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & sg.isfinite(b)) | (a == b)
+    return close | (sg.isnan(a) & sg.isnan(b)) if equal_nan else close
+
+
+def _in_dtype(name: str) -> Callable[..., Any]:
+    """A reduction with NumPy's `dtype`, in which it both counts and answers."""
+
+    def function(x: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+        if dtype is None:
+            return FUNCTIONS[name](x, *args, **kwargs)
+        return as_value(FUNCTIONS[name](as_value(x, as_dtype(dtype)), *args, **kwargs), as_dtype(dtype))
+
+    return function
+
+
+def _sorting(name: str) -> Callable[..., Any]:
+    """Every sort here is stable, which is one right answer whatever kind is asked for."""
+    return lambda x, axis=-1, kind=None, stable=None: FUNCTIONS[name](x, axis)
+
+
+# Each function's parameters, in NumPy's order. Those before a slash are passed on by position, the rest by name
+# (`old=new` renames); one marked with ! is refused unless it has its default.
+_FUNCTIONS: dict[str, tuple[Callable[..., Any], str]] = {
+    **{n: (_in_dtype(n), "a / axis dtype !out keepdims") for n in ("sum", "prod", "mean")},
+    **{n: (_in_dtype(n), "a / axis dtype !out ddof keepdims correction=ddof") for n in ("var", "std")},
+    **{n: (_in_dtype(n), "a / axis dtype !out") for n in ("cumsum", "cumprod")},
+    **{n: (_op(n), "a / axis !out keepdims") for n in ("max", "min", "all", "any", "argmax", "argmin")},
+    **{"a" + n: (_op(n), "a / axis !out keepdims") for n in ("max", "min")},
+    **{n: (_sorting(n), "a / axis kind !order stable") for n in ("sort", "argsort")},
+    **{n: (_op(n), "a / dtype !order !subok !shape") for n in ("zeros_like", "ones_like")},
+    **{n: (_op(n), "m / k") for n in ("tril", "triu")},
+    **{n: (_op(n), "a b / !out") for n in ("dot", "outer")},
+    **dict.fromkeys(["round", "around"], (_op("round"), "a / decimals !out")),
+    "full_like": (_op("full_like"), "a fill_value / dtype !order !subok !shape"),
+    "reshape": (_op("reshape"), "a / shape !order newshape=shape"),
+    "ravel": (lambda x: sg.reshape(x, (x.size,)), "a / !order"),
+    "transpose": (_op("transpose"), "a / axes"),
+    "matrix_transpose": (lambda x: x.mT, "x /"),
+    "swapaxes": (_op("swapaxes"), "a axis1 axis2 /"),
+    "moveaxis": (_moveaxis, "a source destination /"),
+    "squeeze": (_op("squeeze"), "a / axis"),
+    "expand_dims": (_op("expand_dims"), "a axis /"),
+    "atleast_1d": (lambda x: _at_least(x, 1), "a /"),
+    "atleast_2d": (lambda x: _at_least(x, 2), "a /"),
+    "broadcast_to": (_op("broadcast_to"), "array shape / !subok"),
+    "concatenate": (_op("concat"), "arrays / axis !out"),
+    "stack": (_op("stack"), "arrays / axis !out"),
+    "hstack": (_hstack, "tup /"),
+    "vstack": (lambda arrays: sg.concat([_at_least(x, 2) for x in promote(*arrays)]), "tup /"),
+    "column_stack": (_column_stack, "tup /"),
+    "split": (_op("split"), "ary indices_or_sections / axis"),
+    "unstack": (lambda x, axis=0: tuple(sg.unstack(x, axis)), "x / axis"),
+    "tile": (_op("tile"), "A reps /"),
+    "repeat": (_repeat, "a repeats / axis"),
+    "flip": (_op("flip"), "m / axis"),
+    "roll": (_op("roll"), "a shift / axis"),
+    "pad": (_op("pad"), "array pad_width / mode constant_values"),
+    "diagonal": (_op("diagonal"), "a / offset axis1 axis2"),
+    "trace": (lambda x, **how: sg.diagonal(x, **how).sum(-1), "a / offset axis1 axis2 !dtype !out"),
+    "diff": (_diff, "a / n axis"),
+    "take": (_op("take"), "a indices / axis !out !mode"),
+    "take_along_axis": (_op("take_along_axis"), "arr indices / axis"),
+    "where": (_where, "*"),
+    "clip": (_op("clip"), "a / a_min=min a_max=max !out min max"),
+    "einsum": (lambda *operands, optimize=None: sg.einsum(*operands), "* optimize"),
+    "tensordot": (_tensordot, "a b / axes"),
+    "linalg.norm": (_norm, "x / ord axis keepdims"),
+    "isclose": (_isclose, "a b / rtol atol equal_nan"),
+    "allclose": (lambda a, b, **how: _isclose(a, b, **how).all(), "a b / rtol atol equal_nan"),
+    "count_nonzero": (lambda x, **how: sg.sum(x != 0, **how), "a / axis keepdims"),
+    "i0": (_op("i0"), "x /"),
+    "copy": (_op("assign"), "a / !order !subok"),
+    "astype": (_op("cast"), "x dtype /"),
+    "shape": (lambda x: x.shape, "a /"),
+    "ndim": (lambda x: x.ndim, "a /"),
+    "size": (lambda x, axis=None: math.prod(x.shape[i] for i in as_axes(axis, x.ndim)), "a / axis"),
+    "result_type": (lambda *items: np.result_type(*(x.dtype if isinstance(x, Value) else x for x in items)), "*"),
+}
+_HARMLESS = {
+    "order": ("C", "K"),
+    "mode": ("raise",),
+    "casting": ("same_kind",),
+    "where": (True,),
+    "subok": (True, False),
+}
+
+
+def _refuse_unless_default(name: str, value: Any) -> None:
+    if value is None or (isinstance(value, str | bool) and value in _HARMLESS.get(name, ())):
+        return
+    hint = "; use the result, as in `a = a + x` for `a += x`" if name == "out" else ""
+    raise UnsupportedError(f"the argument {name}= is not supported on Variables and Tensors{hint}")
+
+
+def _call(function: Callable[..., Any], signature: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """NumPy has already checked the call against its own signature."""
+    if signature.startswith("*"):
+        leading, names, given = [], signature.split()[1:], dict(kwargs)
+        passed = list(args)
+    else:
+        leading, names = (part.split() for part in signature.split("/"))
+        order = [name.lstrip("!").partition("=")[0] for name in leading + names]
+        if len(args) > len(order):
+            raise UnsupportedError(f"takes at most {len(order)} arguments by position on Variables and Tensors")
+        given = dict(zip(order, args)) | dict(kwargs)
+        if missing := [name for name in leading if name not in given]:
+            raise InvalidTypeError(f"expected the argument {missing[0]}")
+        passed = [given.pop(name) for name in leading]
+    renamed = {name.partition("=")[0]: name.rpartition("=")[2] for name in names}
+    for name in given.keys() - renamed.keys():
+        _refuse_unless_default(name, given.pop(name))
+    return function(*passed, **{renamed[name]: value for name, value in given.items()})
+
+
+def _dispatching(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """As for a public op: enter the program of the Variables, and put NumPy's name on errors."""
+
+    @functools.wraps(handler)
+    def dispatch(label: str, *rest: Any) -> Any:
+        try:
+            with using(block=context.block or block_of(rest) or current_block()):
+                return handler(label, *rest)
+        except Error as error:
+            raise blame(error, f"numpy.{label}") from None
+
+    return dispatch
+
+
+def _unsupported() -> UnsupportedError:
+    return UnsupportedError(
+        "does not work on Variables and Tensors; write it in staticgraph's ops, wrap it with sg.custom_op, "
+        "or call it on a Tensor's .numpy()"
+    )
+
+
+@_dispatching
+def _ufunc(label: str, name: str, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if (name, method) in _UFUNC_METHODS:
+        signature = "array / axis dtype" + " keepdims" * (method == "reduce")
+        return _call(_in_dtype(_UFUNC_METHODS[name, method]), signature, args, {"axis": 0} | kwargs)
+    if name not in _UFUNCS or method not in ("__call__", "outer"):
+        raise _unsupported()
+    for keyword, value in kwargs.items():
+        _refuse_unless_default(keyword, value)
+    if method == "outer":
+        a, b = promote(*args)
+        args = sg.reshape(a, a.shape + (1,) * b.ndim), b
+    return _UFUNCS[name](*args)
+
+
+@_dispatching
+def _function(label: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if label not in _FUNCTIONS:
+        raise _unsupported()
+    return _call(*_FUNCTIONS[label], args, kwargs)
 
 
 def numpy_ufunc(ufunc: Any, method: str, args: Any, kwargs: Any) -> Any:
-    if method != "__call__" or kwargs or ufunc.__name__ not in FUNCTIONS:
-        raise UnsupportedError(f"numpy.{ufunc.__name__} does not work on Variables and Tensors")
-    return FUNCTIONS[ufunc.__name__](*args)
+    name = ufunc.__name__
+    return _ufunc(name if method == "__call__" else f"{name}.{method}", name, method, args, kwargs)
 
 
 def numpy_function(function: Any, args: Any, kwargs: Any) -> Any:
-    raise UnsupportedError(f"numpy.{function.__name__} does not work on Variables and Tensors")
+    return _function(f"{function.__module__}.{function.__name__}".removeprefix("numpy."), args, kwargs)
 
 
 FUNCTIONS["numpy_ufunc"], FUNCTIONS["numpy_function"] = numpy_ufunc, numpy_function

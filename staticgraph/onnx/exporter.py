@@ -1,0 +1,236 @@
+"""Writing a program as an ONNX model: first it is reduced to ops that have emitters, then each is emitted."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import staticgraph
+from staticgraph.errors import Error, UnsupportedError
+from staticgraph.executor import Scope
+from staticgraph.io.disk import as_path, write_atomically
+from staticgraph.io.forward import forward_part
+from staticgraph.io.state import snapshot
+from staticgraph.ir import dims
+from staticgraph.ir.context import context
+from staticgraph.ir.graph import Block, Op, Variable
+from staticgraph.ir.program import Program
+from staticgraph.ir.world import on_saving_rank
+from staticgraph.onnx.emitters import EMITTERS, IR_VERSION, OPSET, reverse
+from staticgraph.onnx.expansions import EXPANSIONS
+from staticgraph.onnx.reading import subgraphs
+from staticgraph.onnx.writer import Writer, value_info
+from staticgraph.ops.apply import record
+from staticgraph.ops.control_ops import INDEX, TRUTH, scan_parts
+from staticgraph.ops.inference import blame
+from staticgraph.ops.operands import as_value
+from staticgraph.ops.registry import OpDef
+from staticgraph.ops.views import spread
+from staticgraph.passes.algebra import scalar_of
+from staticgraph.passes.rebuild import Rebuild
+
+_INLINE_LIMIT = 2**31 - 2**26  # a protobuf holds 2 GB, and the nodes need some of it
+_DRAWS = ("uniform", "normal", "randint")
+
+
+def export_model(path: Any, feed_vars: Any, fetch_vars: Any, scope: Scope) -> None:
+    def write() -> None:
+        program, feeds, fetches = forward_part(feed_vars, fetch_vars, "onnx.export")
+        weights = snapshot(program, scope)
+        model = _Export(_Reduction(program).reduce(), feeds, fetches).model(weights)
+        _save(model, weights, as_path(path))
+
+    try:
+        on_saving_rank(write)
+    except Error as error:
+        raise blame(error, "onnx.export") from None
+
+
+def _save(model: onnx.ModelProto, weights: Mapping[str, np.ndarray], path: str) -> None:
+    """Give the initializers their contents, in the file itself or, if they are too large, in one beside it."""
+    stored = [(tensor, weights[tensor.name]) for tensor in model.graph.initializer]
+    is_external = sum(array.nbytes for _, array in stored) > _INLINE_LIMIT
+    contents = bytearray()
+    for tensor, array in stored:
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+        if is_external:
+            onnx.external_data_helper.set_external_data(
+                tensor, os.path.basename(path) + ".data", len(contents), array.nbytes
+            )
+            contents += tensor.raw_data
+            tensor.ClearField("raw_data")
+    if is_external:
+        write_atomically(path + ".data", contents)  # type: ignore[arg-type]
+    write_atomically(path, model.SerializeToString())
+
+
+class _Reduction(Rebuild):
+    """Decomposes and expands until only emitters' ops are left, and drops the side of train mode that is off."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.streams: set[int] = set()
+
+    def reduce(self) -> Program:
+        return self.build(self.old.global_block().ops, self.rewrite)
+
+    def record(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        if op.type == "cond" and (taken := scalar_of(operands[0])) is not None:
+            return self.inline(op.blocks[0 if taken else 1], operands[1:])
+        return super().record(op, operands)
+
+    def rewrite(
+        self, definition: OpDef, operands: Sequence[Any], attrs: Mapping[str, Any], blocks: Sequence[Block]
+    ) -> list[Any]:
+        name, emitter = definition.name, EMITTERS.get(definition.name)
+        if name == "train_mode":
+            return [as_value(False)]
+        if name == "where" and (taken := scalar_of(operands[0])) is not None:
+            return [spread(operands[1 if taken else 2], dims.broadcast_shapes(*(x.shape for x in operands)))]
+        if name in _DRAWS:
+            self.claim_stream(operands[0])
+        if definition.kind != "callback" and (emitter is None or not emitter.when(*operands, **attrs)):
+            body = EXPANSIONS.get(name) or definition.value_body or definition.body
+            if body is not None:
+                outputs = body(*operands, **attrs)
+                return list(outputs) if definition.has_many_outputs else [outputs]
+        assert context.block is not None
+        return record(context.block, definition, operands, attrs, blocks)
+
+    def claim_stream(self, key: Any) -> None:
+        """A gradient may repeat a draw from its key, and ONNX's random ops have none."""
+        while key.op is not None and key.op.operands:
+            key = key.op.operands[0]
+        stream = None if key.op is None else key.op.attrs.get("stream")
+        if stream is None or stream in self.streams:
+            raise UnsupportedError("a random draw that a gradient repeats has no ONNX form")
+        self.streams.add(stream)
+
+
+class _Export:
+    def __init__(self, program: Program, feeds: Sequence[Variable], fetches: Sequence[Variable]) -> None:
+        self.program, self.feeds = program, [program.find(feed.name) for feed in feeds]
+        self.fetches = [(fetch.name, fetch.spec, program.find(fetch.name)) for fetch in fetches]
+        self.writer = Writer(variable.name for variable in [*program.declared(), *fetches])
+        self.problems: dict[str, None] = {}
+
+    def model(self, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+        """The model, with initializers that have only their names."""
+        w, declared = self.writer, self.program.declared()
+        w.names.update((v, w.constant(weights[v.name]) if v.kind == "state" else v.name) for v in declared)
+        for feed in reversed(self.feeds):
+            for axis, size in enumerate(feed.shape):
+                if isinstance(size, dims.Dim) and size.atom is not None and size.atom.kind in dims.SYMBOL_KINDS:
+                    w.symbols[size.atom] = functools.partial(w.op, "Shape", feed, start=axis, end=axis + 1)
+        results = self.emit(self.program.global_block(), [variable for *_, variable in self.fetches])
+        if self.problems:
+            raise UnsupportedError(f"ONNX has no form for {'; '.join(self.problems)}")
+        outputs, used = [], {variable.name for variable in declared}
+        for (name, spec, _), result in zip(self.fetches, results):
+            name = w.fresh(name) if name in used else name
+            used.add(name)
+            w.nodes.append(helper.make_node("Identity", [result], [name]))
+            outputs.append(value_info(name, spec))
+        read = _names_read(w.nodes)
+        parameters = [onnx.TensorProto(name=v.name) for v in declared if v.kind == "parameter" and v.name in read]
+        inputs = [value_info(feed.name, feed.spec) for feed in self.feeds]
+        return helper.make_model(
+            helper.make_graph(w.nodes, "main", inputs, outputs, parameters),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=IR_VERSION,
+            producer_name="staticgraph",
+            producer_version=staticgraph.__version__,
+        )
+
+    def emit(self, block: Block, outputs: Sequence[Variable]) -> list[str]:
+        """Write the block's ops that the outputs depend on into the open graph."""
+        w, needed, live = self.writer, set(outputs), []
+        for op in reversed(block.ops):
+            if not needed.isdisjoint(op.outputs):
+                needed.update(op.operands)
+                live.append(op)
+                if op.type == "scan" and op.operands[0] is not None:
+                    self.bind_capacity(op)
+        for op in reversed(live):
+            try:
+                results = self.emit_op(op)
+            except UnsupportedError as error:
+                self.problems[f"{error.message} (at {op.source})"] = None
+                results = ["?"] * len(op.outputs)
+            w.names.update(zip(op.outputs, [results] if isinstance(results, str) else results, strict=True))
+        return [w.names[output] for output in outputs]
+
+    def bind_capacity(self, scan: Op) -> None:
+        """The executor guesses a bound on a while loop's trips. In ONNX the count itself can be the length."""
+        w, steps, length = self.writer, scan.operands[0], scan.attrs["length"]
+
+        def count() -> str:
+            if steps not in w.names:
+                raise UnsupportedError("the history of a while loop, sized before the loop has run")
+            return w.reshape(steps, (1,))
+
+        if isinstance(length, dims.Dim) and length.atom is not None and length.atom not in w.symbols.parents:
+            w.symbols[length.atom] = count
+
+    def emit_op(self, op: Op) -> Any:
+        if op.definition.kind == "callback":
+            raise UnsupportedError(f"{op.type}, which runs in Python")
+        if op.type in ("cond", "scan", "while_loop"):
+            return getattr(self, f"emit_{op.type}")(op)
+        if op.type not in EMITTERS:
+            is_random = op.type in ("threefry", "random_key")
+            raise UnsupportedError(f"the random bits behind {op.origin.op_type}" if is_random else op.type)
+        return EMITTERS[op.type].write(self.writer, *op.operands, **op.attrs)
+
+    def inline(self, block: Block, arguments: Sequence[Any]) -> list[str]:
+        self.writer.names.update(zip(block.inputs, map(self.writer.name_of, arguments), strict=True))
+        return self.emit(block, block.outputs)
+
+    def emit_cond(self, op: Op) -> list[str]:
+        predicate, *captured = op.operands
+        taken, other = (
+            self.writer.subgraph([], [y.spec for y in block.outputs], functools.partial(self.inline, block, captured))
+            for block in op.blocks
+        )
+        return self.writer.many("If", len(op.outputs), predicate, then_branch=taken, else_branch=other)
+
+    def emit_scan(self, op: Op) -> list[str]:
+        """As a Loop, because ONNX's Scan needs an input to scan and cannot make zero steps."""
+        w, (body,), length, backwards = self.writer, op.blocks, op.attrs["length"], op.attrs["reverse"]
+        _, carry, xs, captured = scan_parts(op.operands, op.attrs)
+
+        def step(trip: str, goes_on: str, *state: str) -> list[str]:
+            index = w.op("Sub", w.size(length - 1), trip) if backwards else trip
+            return [goes_on, *self.inline(body, [index, *state, *(w.op("Gather", x, index) for x in xs), *captured])]
+
+        trips = w.size(length)
+        graph = w.subgraph([INDEX, TRUTH, *(c.spec for c in carry)], [TRUTH, *(y.spec for y in body.outputs)], step)
+        results = w.many("Loop", len(op.outputs), trips, np.True_, *carry, body=graph)
+        for i in range(len(carry), len(results)):  # after zero steps the runtime does not know a row's shape
+            rows = w.op("Reshape", results[i], w.sizes(op.outputs[i].shape), allowzero=1)
+            results[i] = reverse(w, rows, (0,)) if backwards else rows
+        return results
+
+    def emit_while_loop(self, op: Op) -> list[str]:
+        w, (test, body), count = self.writer, op.blocks, op.attrs["num_carry"]
+        carry, captured = op.operands[:count], op.operands[count:]
+
+        def step(trip: str, goes_on: str, *state: str) -> list[str]:
+            new, done = self.inline(body, [trip, *state[:-1], *captured]), w.op("Add", trip, w.size(1))
+            return [*self.inline(test, [done, *new, *captured]), *new, done]
+
+        (starts,) = self.inline(test, [w.size(0), *op.operands])
+        specs = [output.spec for output in op.outputs]
+        graph = w.subgraph([INDEX, TRUTH, *specs], [TRUTH, *specs], step)
+        return w.many("Loop", len(specs), None, starts, *carry, w.size(0), body=graph)
+
+
+def _names_read(nodes: Sequence[onnx.NodeProto]) -> set[str]:
+    inner = [_names_read(graph.node) for node in nodes for graph in subgraphs(node)]
+    return {name for node in nodes for name in node.input}.union(*inner)

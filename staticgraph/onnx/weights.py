@@ -1,0 +1,78 @@
+"""What becomes of a model's initializers: parameters, running statistics or constants."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from staticgraph.executor import Scope
+from staticgraph.executor.arrays import aligned_copy
+from staticgraph.ir.context import context, using
+from staticgraph.ir.dtypes import as_dtype
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.program import Program
+from staticgraph.ir.value import Spec
+from staticgraph.ops.operands import constant
+from staticgraph.ops.state import declare
+
+_MASKED = -1e4  # exporters mask attention scores with this, or with anything lower down to -inf
+
+
+@dataclass(eq=False)
+class Initializer:
+    """A stored tensor. What kind of variable it becomes depends on the op that reads it."""
+
+    name: str
+    array: np.ndarray
+    decides_shape: bool
+    variables: dict[str, Variable] = field(default_factory=dict)
+
+    @property
+    def is_learnt(self) -> bool:
+        array = self.array
+        if self.decides_shape or array.dtype.kind != "f" or array.ndim == 0 or array.size == 0:
+            return False
+        return not (array.min() <= _MASKED and ((array == 0) | (array <= _MASKED)).all())
+
+
+class Weights:
+    def __init__(self, program: Program) -> None:
+        self.program, self.prefix = program, f"{context.scope}/" if context.scope else ""
+        self.arrays: dict[Variable, np.ndarray] = {}
+
+    def variable(self, initializer: Initializer, kind: str) -> Variable:
+        """The initializer as a "parameter", as "state" or as a "constant"."""
+        if kind not in initializer.variables and not initializer.is_learnt:
+            kind = "constant"
+        if kind not in initializer.variables:
+            if kind == "constant":
+                with using(block=self.program.global_block()):
+                    initializer.variables[kind] = constant(initializer.array)
+            else:
+                initializer.variables[kind] = self._declare(initializer, kind)
+        return initializer.variables[kind]
+
+    def _declare(self, initializer: Initializer, kind: str) -> Variable:
+        name, array = self.prefix + initializer.name, initializer.array
+        if name.startswith("grad/"):  # the executor keeps its own state there
+            name = "_" + name
+        if name in self.program.variables:
+            name = self.program.fresh_name(name)
+        slot = declare(self.program, name, Spec(array.shape, as_dtype(array.dtype)), kind)
+        self.arrays[slot] = array
+        return slot
+
+    def install(self, scope: Scope) -> None:
+        """As `load_inference_model` does, overwrite nothing: the names that are taken get a prefix."""
+        with scope.lock:
+            taken = [slot for slot in self.arrays if slot.name in scope]
+            while taken:
+                prefix = self.program.fresh_name("loaded")
+                names = {slot: f"{prefix}/{slot.name}" for slot in taken}
+                if not any(name in scope or name in self.program.variables for name in names.values()):
+                    for slot, name in names.items():
+                        slot.rename(name)
+                    break
+            scope.install({slot.name: aligned_copy(array) for slot, array in self.arrays.items()})
+            scope.owners.update({slot.name: self.program.family for slot in self.arrays})
