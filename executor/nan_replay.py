@@ -38,7 +38,7 @@ class _Fault(NamedTuple):
     """The primitive that first made a value non-finite, and where."""
 
     op: Op
-    index: tuple[int, ...]
+    element: tuple[int, ...]
     is_from_mask: bool  # its operands came from a deliberate inf, like the 0 whose log a logsumexp of -inf takes
 
 
@@ -121,9 +121,9 @@ class CheckingInterpreter(Interpreter):
                 if new.any() and (not earlier or faults[output].is_from_mask):
                     index = tuple(map(int, np.unravel_index(new.argmax(), new.shape)))
                     faults[output] = _Fault(op, index, is_from_mask and not np.isnan(result[new]).any())
-        for result in user_op.results:
-            if result in faults and not faults[result].is_from_mask:
-                raise _error(user_op, result, faults[result], values)
+        for output in user_op.results:
+            if output in faults and not faults[output].is_from_mask:
+                raise _error(user_op, output, faults[output], values)
 
 
 def _has_nan(array: np.ndarray) -> bool:
@@ -138,7 +138,7 @@ def _error(user_op: _UserOp, result: Variable, fault: _Fault, values: dict[Any, 
     origin, array = user_op.origin, values[result]
     index: tuple[int, ...] | None = None
     if fault.op.definition.kind == "pointwise" and fault.op.outputs[0].shape == result.shape:
-        index = None if np.isfinite(array[fault.index]) else fault.index
+        index = None if np.isfinite(array[fault.element]) else fault.element
     value = array[index] if index is not None else np.nan if _has_nan(array) else array[np.isinf(array)].flat[0]
     if origin.role != "backward" and fault.op.type == origin.op_type:
         subject = _UserOp(origin, [fault.op], [x for x in fault.op.inputs if x.dtype.kind == "f"])

@@ -16,7 +16,7 @@ from staticgraph.ir.printing import describe_origin, format_bytes, format_table,
 from staticgraph.ir.program import Program
 from staticgraph.viz.drawing import MAX_NODES
 from staticgraph.viz.labels import counted
-from staticgraph.viz.nodes import OpNodes, kernel_nodes
+from staticgraph.viz.nodes import OpNodes, kernel_nodes, main_origins
 from staticgraph.viz.views import picture
 
 _MAX_OPS_LISTED = 3
@@ -45,11 +45,6 @@ class KernelTime(NamedTuple):
         """GFLOP/s."""
         return self.flops / self.seconds / 1e9 if self.seconds else 0.0
 
-    @property
-    def payers(self) -> tuple[Origin, ...]:
-        """The ops that share its time evenly. What is fused into a matrix product is next to free."""
-        return self.origins if self.kind == "loop" else self.origins[:1]
-
 
 @dataclass(eq=False, repr=False)
 class Profile:
@@ -75,8 +70,9 @@ class Profile:
 
     def _shares(self) -> Iterator[tuple[Origin, float, float]]:
         for kernel in self.kernels:
-            for origin in kernel.payers if kernel.calls else ():
-                yield origin, kernel.seconds / len(kernel.payers), kernel.flops / len(kernel.payers)
+            origins = main_origins(kernel) if kernel.calls else ()
+            for origin in origins:
+                yield origin, kernel.seconds / len(origins), kernel.flops / len(origins)
 
     def table(self, by: str = "line", top: int | None = 15) -> str:
         """A summary, and the `top` slowest rows by "line", "kernel", "op", "scope" or "role"."""
@@ -105,7 +101,8 @@ class Profile:
         flops, ran = sum(kernel.flops for kernel in self.kernels), sum(k.calls > 0 for k in self.kernels)
         stages = ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in self.compile_seconds.items())
         return [
-            f"run      {_duration(self.seconds)}, {counted(ran, 'kernel')}, {flops / self.seconds / 1e9:.1f} GFLOP/s",
+            f"run      {_duration(self.seconds)}, {flops / self.seconds / 1e9:.1f} GFLOP/s; "
+            f"{_duration(sum(kernel.seconds for kernel in self.kernels))} in {counted(ran, 'kernel')}",
             f"memory   arena {format_bytes(self.arena_bytes)}, state {format_bytes(self.state_bytes)}",
             f"compile  {_duration(sum(self.compile_seconds.values()))}: {stages}",
         ]

@@ -44,8 +44,11 @@ def by_phase(nodes: Sequence[Node]) -> dict[Phase, list[Node]]:
     return dict(sorted(phases.items(), key=lambda item: item[0].position))
 
 
-def nested(nodes: Sequence[Node], join_gradients: bool = False) -> Cluster:
-    """Every node in a box inside the clusters of its path. `join_gradients` gives each op's gradient a single box."""
+def nested(nodes: Sequence[Node], is_crowded: bool = False) -> Cluster:
+    """Every node in a box, inside the clusters of its path.
+
+    In a crowd, one box holds all of a loop's arguments, and one the whole gradient of an op.
+    """
     root = Cluster(Level(""))
     children: dict[tuple[Cluster, Level], Cluster] = {}
     for node in nodes:
@@ -55,27 +58,29 @@ def nested(nodes: Sequence[Node], join_gradients: bool = False) -> Cluster:
                 children[cluster, level] = Cluster(level)
                 cluster.items.append(children[cluster, level])
             cluster = children[cluster, level]
-        last = cluster.items[-1] if join_gradients and cluster.items else None
-        if isinstance(last, Box) and node.kind == "op" and last.nodes[0].origins == node.origins:
+        last = cluster.items[-1] if is_crowded and cluster.items else None
+        is_part = node.kind == "argument" or (node.kind == "op" and node.phase.role == "backward")
+        if is_part and isinstance(last, Box) and last.nodes[0].origins == node.origins:
             last.nodes.append(node)
         else:
             cluster.items.append(Box([node]))
     return root
 
 
-def neighbourhood(nodes: Sequence[Node], centre: Node, hops: int | None, limit: int | None) -> list[Node]:
-    """The nodes nearest to the centre, in their own order."""
-    neighbours = {node: list(node.inputs) for node in nodes}
+def neighbourhood(nodes: Sequence[Node], centre: Node, hops: int, limit: int | None) -> list[Node]:
+    """The nearest nodes that the centre depends on or that depend on it, in their own order."""
+    readers: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
         for source in node.inputs:
-            neighbours[source].append(node)
-    distances, pending = {centre: 0}, deque([centre])
-    while pending and distances[node := pending.popleft()] != hops:
-        for other in neighbours[node]:
-            if other not in distances and (limit is None or len(distances) < limit):
-                distances[other] = distances[node] + 1
-                pending.append(other)
-    return [node for node in nodes if node in distances]
+            readers[source].append(node)
+    found, pending = {centre}, deque([(centre, True, hops), (centre, False, hops)])
+    while pending:
+        node, is_upstream, left = pending.popleft()
+        for other in (node.inputs if is_upstream else readers[node]) if left else ():
+            if other not in found and (limit is None or len(found) < limit):
+                found.add(other)
+                pending.append((other, is_upstream, left - 1))
+    return [node for node in nodes if node in found]
 
 
 def fold(nodes: Sequence[Node], budget: int, depth: int | None) -> Cluster:
@@ -86,13 +91,12 @@ def fold(nodes: Sequence[Node], budget: int, depth: int | None) -> Cluster:
     if len(feeds) > min(_MAX_FEEDS_APART, budget // 3):
         feed_boxes = [Box(feeds)] if budget > 1 or not work else []
     budget = max(budget - len(feed_boxes), 1)
-    is_crowded = len(work) > budget and work[0].phase.role == "backward"
-    tree, crossings = nested(work, join_gradients=is_crowded), _crossings(work)
+    tree, crossings = nested(work, is_crowded=len(work) > budget), _crossings(work)
     if depth is None:
-        fitting = (d for d in range(tree.height(), 0, -1) if _count(_open(tree, d), len(work)) <= budget)
+        fitting = (d for d in range(tree.height(), 0, -1) if _room(_open(tree, d), len(work)) <= budget)
         opened = _open(tree, next(fitting, 0))
         if _count(opened, len(work)) > budget:  # even the outermost scopes are too many, so they share boxes too
-            opened.items = list(_merge(list(opened.boxes()), budget, crossings))
+            opened.items = list(_merge(list(opened.boxes()), budget - budget // 4, crossings))
     else:
         opened = _open(tree, depth)
     low, high = 1, max(len(work), 1)
@@ -128,6 +132,13 @@ def _count(cluster: Cluster, run_length: int) -> int:
         -(-len(run) // run_length) if isinstance(run, list) else 1 if isinstance(run, Box) else _count(run, run_length)
         for run in _runs(cluster)
     )
+
+
+def _room(cluster: Cluster, run_length: int) -> float:
+    """Like `_count`, with half a box for each frame."""
+    rooms = [_room(item, run_length) for item in cluster.items if isinstance(item, Cluster)]
+    own = sum(-(-len(run) // run_length) if isinstance(run, list) else isinstance(run, Box) for run in _runs(cluster))
+    return own + sum(room + 0.5 if room > 1 else room for room in rooms)
 
 
 def _merge_runs(cluster: Cluster, run_length: int, crossings: dict[Node, int]) -> Cluster:

@@ -113,6 +113,9 @@ def describe(box: Box, width: int, is_folded: bool) -> tuple[str, list[str], str
     held = [f"{node.title}: {node.results[0]}" for node in slots]
     if not work:
         return _contents(slots), _few(held), "\n".join(held)
+    if len(work) > 1 and all(node.kind == "argument" for node in work):
+        kinds = summary((node.title.partition(",")[0] for node in work), width)
+        return box.title or "loop arguments", [kinds], "\n".join(f"{node.title}: {node.results[0]}" for node in work)
     is_gradient = first.phase.role == "backward"
     is_vague = is_folded and is_gradient and first.kind == "op" and (box.title or first.op_types[0] in _PLUMBING)
     if len(work) == 1 and not is_vague:
@@ -135,4 +138,4 @@ def describe(box: Box, width: int, is_folded: bool) -> tuple[str, list[str], str
     lines.append(" ".join(filter(None, [_contents(slots), *result])))
     sources = list(dict.fromkeys(origin.source for origin in origins))
     hint = [*_few(sources), ", ".join(f"{name} ×{count}" for name, count in counts.most_common()), *held]
-    return box.title or what or "loop arguments", lines, "\n".join(hint)
+    return box.title or what, lines, "\n".join(hint)

@@ -197,18 +197,24 @@ def _arguments(op: Op) -> list[tuple[str | None, Any]]:
     return [("step", None), *(("carry", x) for x in carry), *(("row", x) for x in xs), *((None, x) for x in captured)]
 
 
+def main_origins(kernel: Any) -> tuple[Origin, ...]:
+    """The ops that a kernel is put down to. What is fused into a matrix product counts as part of it."""
+    return kernel.origins if kernel.kind == "loop" else kernel.origins[:1]
+
+
 def kernel_nodes(kernels: Sequence[Any]) -> list[Node]:
     """One node for each kernel, with an edge from the latest writer of each buffer that it reads."""
     nodes: list[Node] = []
     writers: dict[Any, Node] = {}
     for index, kernel in enumerate(kernels):
         inputs = list(dict.fromkeys(writers[buffer] for buffer in kernel.reads if buffer in writers))
-        phases = [_phase(origin, inputs) for origin in kernel.origins]
+        origins = main_origins(kernel)
+        phases = [_phase(origin, inputs) for origin in origins]
         phase = max(phases or [node.phase for node in inputs] or [FORWARD], key=lambda phase: phase.position)
-        scopes = Counter(origin.scope for origin, own in zip(kernel.origins, phases) if own == phase)
+        scopes = Counter(origin.scope for origin, own in zip(origins, phases) if own == phase)
         path = _levels(scopes.most_common(1)[0][0] if scopes else "")
         tooltip = "\n".join([*dict.fromkeys(origin.source for origin in kernel.origins), " ".join(kernel.ops)])
-        result = kernel.output + (", in a loop" if kernel.depth else "")
+        result = ", ".join(filter(None, [kernel.output, "in a loop" if kernel.depth else ""]))
         node = Node("kernel", f"#{index} {kernel.kind}", [result], tooltip, phase, path, inputs, tuple(kernel.origins))
         node.op_types = tuple(kernel.ops)
         writers.update(dict.fromkeys(kernel.writes, node))
