@@ -7,10 +7,12 @@ rank that is out of step or gone gives an error and not a hang or a wrong sum.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +25,7 @@ from staticgraph.ir.value import Spec
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _EXITING = "exiting"
 _INTENT_BYTES = 128
+_MAX_DELIVERY_SECONDS = 2
 _MAX_MESSAGE = 1 << 28  # elements; MPI counts them in 32 bits
 
 
@@ -161,13 +164,26 @@ def _after_uncaught_error(end_job: Callable[[], None]) -> None:
     def hook(*error: Any) -> None:
         try:
             report(*error)
-            sys.stdout.flush()
-            sys.stderr.flush()
+            _deliver_output()
         finally:
             if os.getpid() == pid:
                 end_job()
 
     sys.excepthook = hook
+
+
+def _deliver_output() -> None:
+    """Give the launcher a moment to read our pipes: it drops what is still in them when the job is aborted."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    deadline = time.monotonic() + _MAX_DELIVERY_SECONDS
+    with contextlib.suppress(ImportError, OSError):
+        import fcntl
+        import termios
+
+        for descriptor in (1, 2):
+            while any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))) and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 def _end_before_joining() -> None:
