@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -180,6 +182,10 @@ class Executor(Guarded):
 
     def _plan(self, request: Request, shapes: Sequence[tuple[int, ...]], reason: str) -> Plan:
         logger.info("planning a run: %s", reason)
+        with _without_collection():
+            return self._make_plan(request, shapes)
+
+    def _make_plan(self, request: Request, shapes: Sequence[tuple[int, ...]]) -> Plan:
         is_native, started = self.backend == "native", time.perf_counter()
         step = request.lower(shapes, optimize=is_native)
         seconds = {"lower": time.perf_counter() - started}
@@ -196,6 +202,18 @@ class Executor(Guarded):
         else:
             runner = compile_step(step) if is_native else Interpreter(step)
         return Plan(request.selection.program, step, request.feeds.variables, runner, seconds)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes many objects and frees few, so the cycle collector would only scan them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _checked_scope(scope: Any) -> Scope:

@@ -26,10 +26,11 @@ from staticgraph.ops.random import THREEFRY
 from staticgraph.ops.registry import OpDef
 from staticgraph.ops.tracing import Replay
 from staticgraph.ops.views import slice_axis, sum_to, with_shape
-from staticgraph.passes.algebra import scalar_of
+from staticgraph.passes.algebra import made_by, scalar_of
 from staticgraph.passes.decomposition import expand
 from staticgraph.passes.loops import optimize_loops
 from staticgraph.passes.optimization import Optimizer
+from staticgraph.passes.products import absorb_transposes
 from staticgraph.passes.selection import Selection
 
 SEED_FEED = "grad/random/seed"  # int64: whether the user chose a seed, that seed, and a salt for the stream and rank
@@ -92,7 +93,10 @@ class Lowering(Replay):
         step.fetches = [self.values[old] for old in selection.fetches]
         step.writes.update((self.values[slot], self.values[value]) for slot, value in selection.writes.items())
         if self.optimizer is not None:
+            _bypass_barriers(step.block)
             optimize_loops(step.block, step.results)
+            step.block.remove_unused(step.results)
+            absorb_transposes(step.block, step.results)
         step.block.remove_unused(step.results)
         return step
 
@@ -155,6 +159,14 @@ class Lowering(Replay):
             return self.optimizer(definition, operands, attrs, blocks)
         assert context.block is not None
         return record(context.block, definition, operands, attrs, blocks)
+
+
+def _bypass_barriers(block: Block) -> None:
+    """They only kept recomputed values from being shared, which is over by now."""
+    for op in block.ops:
+        for i, operand in enumerate(op.operands):
+            if operand is not None and (barrier := made_by(operand, "barrier")):
+                list.__setitem__(op.operands, i, barrier.operands[0])
 
 
 _RESOLVED: dict[str, Any] = {

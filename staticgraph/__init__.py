@@ -33,7 +33,7 @@ __version__ = "0.1.0"
 _MODULES = ("autograd", "distributed", "nn", "onnx", "optimizer", "regularizer", "viz")
 _LAZY = {
     "save": "io", "load": "io", "save_inference_model": "io", "load_inference_model": "io", "load_weights": "io",
-    "to_static": "tracing", "InputSpec": "tracing", "profile": "profiler",
+    "to_static": "tracing", "InputSpec": "tracing", "profile": "profiler", "check_grad": "checking",
 }  # fmt: skip
 _PROGRAM_METHODS = {"to_dot": "viz", "to_svg": "viz", "to_networkx": "viz", "to_json": "io", "from_json": "io"}
 

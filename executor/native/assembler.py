@@ -237,9 +237,10 @@ class Assembler:
             self.move(control.per_share, ins.SHARE)
             first, stop = (self.set(next(self.registers), (ins.ZERO, start), ins.SHARE, count) for start in (0, count))
             self.emit(ins.DIVIDE, first, shares, ins.DIVIDE, stop, shares)
+            self.region(control.regions[0])
             with self.counting(first, (stop, 0)):
                 self.move(control.moving, first)
-                self.region(control.regions[0])
+                self.region(control.regions[1])
 
     def callback(self, control: Control, site: int) -> None:
         inputs = [buffer and buffer.address() for buffer in control.arguments]

@@ -121,7 +121,11 @@ class Group:
             return False
         if node.op in REDUCTIONS and self.root.op in _ROOTS_ONLY:
             return False
+        if node.op == "gather" and self.root.op == "scatter" and node.sources[0].op == "input":
+            return False  # it may read the rows that the scatter could otherwise overwrite in place
         if covers_once(layout, node.size):
+            if self.inner and len(node.readers) > 1 and abs(layout.modes[-1][1]) != 1:
+                return False  # it is stored anyway, and that goes faster along rows than down columns
             return not (node.inner and self.inner) and self.add(node, layout, node.inner)
         # Once per row: a reduction of that row, or something computed from one.
         inner = self.size // node.size

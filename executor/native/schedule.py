@@ -111,9 +111,9 @@ def _tasks(region: Region) -> list[Task]:
 def _ordered(tasks: list[Task], waits: dict[Task, list[Task]]) -> list[Task]:
     """Program order, but a task also waits for those in `waits` whenever something else can run meanwhile.
 
-    A matmul keeps its own place even if its epilogue came much later, so that its operands are freed early.
+    A matmul or reduction keeps its place even if what it is fused with came much later, to free its operands early.
     """
-    urgency = {task: task.node.position for task in tasks}
+    urgency = {task: min([task.node.position, *(n.position for n in task.group.members if n.inner)]) for task in tasks}
     for task in reversed(tasks):
         for earlier in task.after:
             urgency[earlier] = min(urgency[earlier], urgency[task])

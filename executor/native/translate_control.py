@@ -166,19 +166,20 @@ def _while_loop(region: Region, op: Op, operands: list[View]) -> list[View]:
 
 def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
     builder, (block,), num_xs, num_ys = _Builder(region, op), op.blocks, op.attrs["num_xs"], op.attrs["num_ys"]
-    control, inner = builder.control, builder.inner(op.attrs["count"] // op.attrs["shares"], threads=1)
+    control, prologue = builder.control, builder.inner(1, threads=1)
+    inner = builder.inner(op.attrs["count"] // op.attrs["shares"], threads=1)
     arguments = [builder.rows(inner, view, x) for view, x in zip(operands[:num_xs], op.operands)]
     views = builder.run(inner, block, arguments + [inner.import_view(view) for view in operands[num_xs:]])
     for y, whole in zip(block.outputs[:num_ys], control.outputs):
         inner.deliver(views[y], builder.row_of_output(inner, y, whole, control.moving))
     uses = Counter([*(operand for inner_op in block.ops for operand in inner_op.operands), *block.outputs])
     once = inner.repeats * op.attrs["shares"] == op.attrs["count"] and inner.repeats == 1
-    for total, whole, summed in zip(block.outputs[num_ys:], control.outputs[num_ys:], op.outputs[num_ys:]):
+    for total, whole in zip(block.outputs[num_ys:], control.outputs[num_ys:]):
         buffer, terms = builder.row_of_output(inner, total, whole, control.per_share), _terms(total, uses)
         if once and len(terms) == 1:
             inner.deliver(views[total], buffer)
             continue
-        builder.start([region.literal(0, summed.dtype, summed.size)], [whole])
+        prologue.results.append(prologue.write(prologue.literal(0, total.dtype, total.size), buffer))
         for term in terms:
             _accumulate(inner, views[term], buffer, is_only_use=uses[term] == 1 and made_by(term, "matmul"))
     result = builder.done()
@@ -195,8 +196,8 @@ def _terms(total: Variable, uses: Counter[Variable]) -> list[Variable]:
     terms, pending = [], [total]
     while pending:
         value = pending.pop()
-        op = made_by(value, "add")
-        if op is not None and uses[value] == 1 and all(x.shape == value.shape for x in op.operands):
+        op = made_by(value, "add") or made_by(value, "reshape")
+        if op is not None and uses[value] == 1 and all(x.size == value.size for x in op.operands):
             pending += op.operands
         else:
             terms.append(value)
