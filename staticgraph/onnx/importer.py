@@ -14,7 +14,7 @@ import onnx
 from staticgraph.errors import Error, InvalidValueError, UnsupportedError
 from staticgraph.executor import Scope
 from staticgraph.ir import dims
-from staticgraph.ir.context import entering
+from staticgraph.ir.context import context, entering, using
 from staticgraph.ir.graph import Variable, serials
 from staticgraph.ir.program import Program
 from staticgraph.onnx import standard
@@ -126,7 +126,8 @@ class Importer:
         for node in graph.node:
             first = next(serials)
             try:
-                results = self.record_node(node, names)
+                with using(scope=_scope_of(node)):
+                    results = self.record_node(node, names)
             except (UnsupportedError, _Skipped) as error:
                 if isinstance(error, UnsupportedError):
                     self.report(f"{node.op_type}: {error.message}", _label(node))
@@ -222,6 +223,11 @@ class _Node:
 
 def _label(node: onnx.NodeProto) -> str:
     return node.name or next(filter(None, node.output), node.op_type)
+
+
+def _scope_of(node: onnx.NodeProto) -> str:
+    """Exporters name a node by its path through the layers, which groups ops in pictures as `name_scope` does."""
+    return "/".join(filter(None, [context.scope, *node.name.split("/")[:-1]]))
 
 
 def _declared_size(dim: Any) -> int | str | None:

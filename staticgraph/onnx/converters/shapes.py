@@ -149,16 +149,24 @@ def _split(node: Node, x: Any, split: Sizes = None, *, axis: int = 0, num_output
     return [slice_axis(x, axis, start, n) for start, n in zip(itertools.accumulate(split, initial=0), split)]
 
 
-def _bound(index: Any, size: Any, low: int, high: Any) -> Any:
-    """A slice's start or end, counted from the front and clamped to [low, high]."""
-    if not isinstance(index, Dim) and isinstance(size, Dim) and abs(index) >= _ENDLESS:
+def _bound(index: Any, size: Any, backwards: bool) -> Any:
+    """A slice's start or end, counted from the front and clamped to [0, size], or to [-1, size - 1] going backwards.
+
+    Each case gives the shortest formula it can, since later shapes repeat it.
+    """
+    low, high = (-1, size - 1) if backwards else (0, size)
+    if isinstance(index, Dim):
+        if index == size:
+            return high
+        if dims.is_nonnegative(index):
+            return dims.minimum(index, high)
+        is_negative = dims.minimum(dims.maximum(-index, 0), 1)
+        return dims.minimum(dims.maximum(index + is_negative * size, low), high)
+    if isinstance(size, Dim) and abs(index) >= _ENDLESS:
         return high if index > 0 else low
-    if index == size:
-        return high
-    if dims.is_nonnegative(index):
-        return index if index == low else dims.minimum(index, high)
-    is_negative = 1 if dims.is_nonnegative(-1 - index) else dims.minimum(dims.maximum(-index, 0), 1)
-    return dims.minimum(dims.maximum(index + is_negative * size, low), high)
+    if index == low:
+        return high if backwards else low
+    return dims.minimum(index, high) if index >= 0 else dims.maximum(size + index, low)
 
 
 @converts("Slice")
@@ -169,12 +177,11 @@ def _slice(node: Node, x: Any, starts: Any, ends: Any, axes: Numbers = None, ste
     axes = as_axes(range(len(first)) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(axes, first.tolist(), last.tolist(), steps or [1] * len(axes), strict=True):
         size = x.shape[axis]
-        if step > 0:
-            start, end = _bound(start, size, 0, size), _bound(end, size, 0, size)
-        else:
-            start, end = dims.minimum(_bound(start, size, 0, size), size - 1), _bound(end, size, -1, size - 1)
+        start, end = (_bound(index, size, step < 0) for index in (start, end))
+        if step < 0 and start != size - 1:  # a start before the first element still reads it
+            start = dims.maximum(start, dims.minimum(size - 1, 0))
         span = end - start if step > 0 else start - end
-        count = size if span == size and abs(step) == 1 else dims.maximum((span + abs(step) - 1) // abs(step), 0)
+        count = ((size if span == size else dims.maximum(span, 0)) + abs(step) - 1) // abs(step)
         x = slice_axis(x, axis, start, count, step)
     return x
 
