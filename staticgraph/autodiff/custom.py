@@ -213,4 +213,4 @@ def custom_vjp(fn: Callable[..., Any], backward: Backward) -> Callable[..., Any]
         outputs = run(body, rule, [inputs[i] for i in present])
         return nests.unflatten(structure, outputs)
 
-    return functools.wraps(fn)(_in_program("custom_vjp", call))
+    return functools.wraps(fn, updated=())(_in_program("custom_vjp", call))

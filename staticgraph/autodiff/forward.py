@@ -71,7 +71,8 @@ def _results(op_type: str, compute: Callable[[], Sequence[Any]], likes: Sequence
     block, first = context.block, next(serials)
     if block is None:
         return [zeros_like(like) if result is None else result for result, like in zip(compute(), likes)]
-    start, results = len(block.ops), []
+    start = len(block.ops)
+    results: list[Any] = []
     with using(origin=Origin(user_source(), context.scope, op_type, "backward", 1)):
         for result, like in zip(compute(), likes):
             result = zeros_like(like) if result is None else result

@@ -22,6 +22,7 @@ from staticgraph.ops.shapes import diagonal
 from staticgraph.ops.views import spread, with_axes, with_shape
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+_MAX_COMPARED = 16  # how many operands the search for the next product looks at
 _TYPICAL_SIZE = 64  # what a dynamic dim counts as when products are ordered
 
 
@@ -123,7 +124,7 @@ def _EINSUM(*operands: Any, equation: str) -> Any:
             (sizes[label],) = broadcast_shapes((known,), (size,))
     terms = [_at_full_size(term, sizes) for term in terms]
     while len(terms) > 1:
-        pairs = itertools.combinations(range(len(terms)), 2)
+        pairs = itertools.combinations(range(min(len(terms), _MAX_COMPARED)), 2)
         i, j = min(pairs, key=lambda pair: _cost(terms[pair[0]], terms[pair[1]], sizes))
         b, a = terms.pop(j), terms.pop(i)
         terms.insert(i, _contract(a, b, {*result, *(label for term in terms for label in term.labels)}, sizes))

@@ -78,6 +78,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
     """
     start, stop = (0, start) if stop is None else (start, stop)
     expect(as_real(step, "the step") != 0, "a step that is not 0", step)
+    natural: np.dtype
     if all(map(is_size, (start, stop, step))):
         start, stop = (bound if isinstance(bound, Dim) else int(bound) for bound in (start, stop))
         values, natural = IOTA(size=maximum(-((start - stop) // int(step)), 0)), int64

@@ -54,7 +54,7 @@ def _as_mask(item: Any) -> np.ndarray | None:
     if isinstance(item, Value):
         if item.dtype is bool_ and context.block is not None:
             raise UnsupportedError("a bool index gives a shape that depends on data; use sg.where in a program")
-        return item.numpy() if item.dtype is bool_ else None  # type: ignore[attr-defined]
+        return item.numpy() if item.dtype is bool_ else None
     first = item
     while isinstance(first, list | tuple) and first:
         first = first[0]
@@ -112,7 +112,7 @@ def _position(index: Size, size: Size) -> Size:
 
 def _basic_part(x: Any, index: Sequence[Any]) -> tuple[Any, list[int], int]:
     """`x` under an index's ints, slices and new axes; the axes left for its arrays; and where their result goes."""
-    regions = [(0, 1, size) for size in x.shape]
+    regions: list[tuple[Any, int, Any]] = [(0, 1, size) for size in x.shape]
     shape: list[Size] = []
     array_axes, places, axes = [], {}, _first_axes(index, x.ndim)
     for place, (entry, axis, end) in enumerate(zip(index, axes, axes[1:])):
@@ -121,7 +121,7 @@ def _basic_part(x: Any, index: Sequence[Any]) -> tuple[Any, list[int], int]:
         elif entry == _ELLIPSIS:
             shape += x.shape[axis:end]
         elif type(entry) is tuple:
-            regions[axis] = dims.slice_region(*entry, x.shape[axis])
+            regions[axis] = dims.slice_region(entry[0], entry[1], entry[2], x.shape[axis])
             shape.append(regions[axis][2])
         elif entry == _ARRAY:
             places[place] = len(shape)
@@ -243,6 +243,7 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Any:
 
 
 def _embedding_gradient(g: Any, out: Any, ids: Any, table: Any, sparse: bool, padding_idx: int | None) -> Any:
+    ids = CHECK_INDEX(ids, size=table.shape[0], wrap=False)  # a run may need the gradient and not the rows
     if padding_idx is not None:
         g = where(with_last_axis(ids == padding_idx), 0, g)
     if sparse:
@@ -283,7 +284,9 @@ _ONE_HOT = composite("one_hot")(lambda x, num_classes, dtype: as_value(is_class(
 @public
 def one_hot(x: Any, num_classes: Any, dtype: Any = "int64") -> Any:
     """A new last axis that is 1 at each element's class and 0 elsewhere. A negative class is out of range."""
-    return _ONE_HOT(as_indices(x), num_classes=as_size(num_classes, "num_classes"), dtype=as_dtype(dtype))
+    count = as_size(num_classes, "num_classes")
+    expect(isinstance(count, Dim) or count > 0, "a positive num_classes", count)
+    return _ONE_HOT(as_indices(x), num_classes=count, dtype=as_dtype(dtype))
 
 
 @composite("sequence_mask")

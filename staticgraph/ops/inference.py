@@ -54,12 +54,14 @@ def infer(
 
 
 def blame(error: Error, op_type: str) -> Error:
-    """The error, naming the op and the line that recorded it."""
-    if not error.message.startswith(f"{op_type}: "):
-        error.message = f"{op_type}: {error.message}"
-        error.args = (error.message,)
+    """The error, naming the op and the line that recorded it. For a part of a user's op, that op comes first."""
+    message, names = error.message, [op_type]
     if context.origin is not None:
-        error.source = context.origin.source
+        error.source, outer = context.origin.source, context.origin.op_type
+        message, names = message.removeprefix(f"{outer}: "), [op_type, outer]
+    for name in names:
+        message = message if message.startswith(f"{name}: ") else f"{name}: {message}"
+    error.message, error.args = message, (message,)
     return error
 
 

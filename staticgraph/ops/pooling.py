@@ -36,7 +36,7 @@ class _Windows:
         self.widths: list[tuple[Size, Size]] = [(0, 0)] * 4
         for axis, size, taps, step, pad, gap in zip(_SPACE, x.shape[2:], kernel_size, stride, padding, dilation):
             span, after = gap * (taps - 1) + 1, pad
-            expect(2 * pad <= span, "padding of at most half the window", padding)
+            expect(2 * pad <= taps, "padding of at most half the kernel_size", padding)
             if ceil_mode:  # a last window may hang over the end, if it starts before the padding there
                 last = dims.minimum((size + 2 * pad - span + step - 1) // step, (size + pad - 1) // step)
                 after = dims.maximum(dims.maximum(last, 0) * step + span - size - pad, pad)
@@ -77,7 +77,7 @@ def _first_maximum(layout: _Windows, windows: Any) -> Any:
     is_best = (windows == _per_window(max(windows, _WINDOW))) | (windows != windows)
     if layout.is_padded:
         is_best = is_best & layout.over(layout.inside())
-    return places == _per_window(min(where(is_best, places, count), _WINDOW))
+    return places == _per_window(min(where(is_best, places, count - 1), _WINDOW))
 
 
 def _per_window(x: Any) -> Any:
@@ -111,7 +111,7 @@ def _window_attrs(kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool) 
     sizes = per_axis(kernel_size, 2, "kernel_size")
     return {
         "kernel_size": sizes,
-        "stride": sizes if stride is None else per_axis(stride, 2, "stride"),
+        "stride": sizes if stride is None or np.size(stride) == 0 else per_axis(stride, 2, "stride"),
         "padding": per_axis(padding, 2, "padding", least=0),
         "ceil_mode": bool(ceil_mode),
     }

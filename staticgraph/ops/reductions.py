@@ -28,7 +28,7 @@ def reduced_shape(shape: Shape, axis: tuple[int, ...], keepdims: bool) -> Shape:
 
 
 def reduction_attrs(x: Any, axis: Any, keepdims: bool) -> dict[str, Any]:
-    if x.ndim == 0 and isinstance(axis, int) and axis in (0, -1):
+    if x.ndim == 0 and isinstance(axis, int | tuple | list) and axis in (0, -1, (0,), (-1,), [0], [-1]):
         axis = None
     return {"axis": tuple(sorted(as_axes(axis, x.ndim))), "keepdims": bool(keepdims)}
 

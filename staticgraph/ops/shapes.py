@@ -46,7 +46,7 @@ def _SQUEEZE(x: Any, axis: tuple[int, ...]) -> Any:
 def squeeze(x: Any, axis: Any = None) -> Any:
     """`x` without the given axes of size 1; by default, without all that are declared as 1."""
     x = as_value(x)
-    if axis is None or (x.ndim == 0 and axis in (0, -1)):
+    if axis is None or (x.ndim == 0 and as_axes(axis, 1)):
         axis = [i for i, size in enumerate(x.shape) if size == 1]
     return _SQUEEZE(x, axis=as_axes(axis, x.ndim))
 
