@@ -1,6 +1,8 @@
 """Branches and loops, nested in each other, and their gradients."""
 
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -150,3 +152,25 @@ def test_a_value_made_inside_a_block_is_not_visible_outside():
         x, leaked = sg.data("x", []), []
         sg.cond(x > 0, lambda: leaked.append(x * x) or x, lambda: x)
         leaked[0] + 1
+
+
+ENDLESS = """
+import os, signal, sys, threading
+import staticgraph as sg
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+x = sg.data("x", [])
+(y,) = sg.while_loop(lambda v: v >= 0, lambda v: [v * 0.5], [x])
+executor = sg.Executor(sys.argv[1])
+executor.run(feed={x: -1}, fetch_list=[y])
+try:
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    executor.run(feed={x: 1}, fetch_list=[y])
+except KeyboardInterrupt:
+    print("interrupted, then", executor.run(feed={x: -2}, fetch_list=[y])[0])
+"""
+
+
+def test_ctrl_c_interrupts_a_loop_that_never_ends(backend):
+    result = subprocess.run([sys.executable, "-c", ENDLESS, backend], capture_output=True, text=True, timeout=120)
+    assert result.stdout == "interrupted, then -2.0\n", result.stderr

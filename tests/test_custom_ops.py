@@ -5,7 +5,6 @@ import pytest
 from evaluating import assert_all_close, evaluate, orders
 
 import staticgraph as sg
-from staticgraph.checking import check_grad
 from staticgraph.passes import decompose, prune, simplify, verify
 
 X = np.array([0.3, -0.8])
@@ -120,13 +119,13 @@ def test_a_missing_or_wrong_rule_is_an_error(compute, backward, message):
 
 def test_check_grad_accepts_right_gradients(backend):
     function = lambda x, index, w: {"y": numpy_sin(x[index]) * sg.dropout(w).sum()}
-    assert check_grad(function, [X, np.array([1, 1, 0]), np.linspace(0, 1, 70)], order=2, backend=backend)
+    assert sg.check_grad(function, [X, np.array([1, 1, 0]), np.linspace(0, 1, 70)], order=2, backend=backend)
 
 
 def test_check_grad_names_the_order_and_the_element():
     with pytest.raises(AssertionError, match=r"order 1 for input 0 at index \[0\]"):
-        check_grad(doubled_exp, [X])
+        sg.check_grad(doubled_exp, [X])
     frozen = sg.custom_vjp(sg.exp, lambda xs, ys, gs: [gs[0] * sg.stop_gradient(ys[0])])
-    assert check_grad(frozen, [X])
+    assert sg.check_grad(frozen, [X])
     with pytest.raises(AssertionError, match="order 2 for input 0"):
-        check_grad(frozen, [X], order=2)
+        sg.check_grad(frozen, [X], order=2)

@@ -62,8 +62,9 @@ def dtypes(name):
     for dtype in reversed(DTYPES):
         if (result := result_dtype(case, dtype)) is not None:
             groups.setdefault(None if result == dtype else result, []).append(dtype)
-    if set(groups) == {None, sg.ir.dtypes.bool_} and len(groups[None]) == 1:
-        return "all → bool"
+    kept, changed = groups.get(None, []), [result for result in groups if result is not None]
+    if len(changed) == 1 and changed == kept:  # one dtype comes out, whatever goes in
+        return f"all → {short_name(changed[0])}"
     return "; ".join(
         ("all" if len(group) == len(DTYPES) else " ".join(map(short_name, group)))
         + ("" if result is None else f" → {short_name(result)}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.ir.value import Spec
 from staticgraph.ops.apply import public
-from staticgraph.ops.elementwise import isinf, pointwise, sign, where
+from staticgraph.ops.elementwise import isinf, pointwise, sign, unbroadcasting, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_float, check_dtypes, promote
 from staticgraph.ops.registry import composite, define, per_input
@@ -39,6 +39,19 @@ def _compute_sigmoid(x: np.ndarray) -> np.ndarray:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
+def _slope_from_output(name: str, slope: Callable[[Any], Any], bend: Callable[[Any], Any]) -> Callable[..., Any]:
+    """The gradient `g * slope(y)`, as the composite `name_grad`. `bend` is the derivative of `slope`.
+
+    With a rule of its own, each higher order records fewer ops than differentiating the product would.
+    """
+    gradient = unbroadcasting(lambda h, out, g, y: definition(h, y), lambda h, out, g, y: (h * g) * bend(y))
+    definition = composite(f"{name}_grad", gradient=gradient)(lambda g, y: g * slope(y))
+    return lambda g, y, x: definition(g, y)
+
+
+_tanh_gradient = _slope_from_output("tanh", lambda y: 1 - y * y, lambda y: -2 * y)
+_sigmoid_gradient = _slope_from_output("sigmoid", lambda y: y * (1 - y), lambda y: 1 - 2 * y)
+
 sqrt = _unary("sqrt", "The square root.", np.sqrt, lambda g, y, x: g / (y + y))
 exp = _unary("exp", "e to the power `x`.", np.exp, lambda g, y, x: g * y)
 expm1 = _unary("expm1", "`exp(x) - 1`, exact near 0.", np.expm1, lambda g, y, x: g * exp(x))
@@ -53,16 +66,14 @@ arccos = _unary("arccos", "The inverse cosine.", np.arccos, lambda g, y, x: -g /
 arctan = _unary("arctan", "The inverse tangent.", np.arctan, lambda g, y, x: g / (1 + x * x))
 sinh = _unary("sinh", "The hyperbolic sine.", np.sinh, lambda g, y, x: g * cosh(x))
 cosh = _unary("cosh", "The hyperbolic cosine.", np.cosh, lambda g, y, x: g * sinh(x))
-tanh = _unary("tanh", "The hyperbolic tangent.", np.tanh, lambda g, y, x: g * (1 - y * y))
+tanh = _unary("tanh", "The hyperbolic tangent.", np.tanh, _tanh_gradient)
 erf = _unary(
     "erf",
     "The error function.",
     lambda x: _special().erf(x),
     lambda g, y, x: g * (2 / math.sqrt(math.pi) * exp(-x * x)),
 )
-sigmoid = _unary(
-    "sigmoid", "`1 / (1 + exp(-x))`, without overflow.", _compute_sigmoid, lambda g, y, x: g * (y * (1 - y))
-)
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`, without overflow.", _compute_sigmoid, _sigmoid_gradient)
 
 SOFTPLUS = pointwise("softplus", 1, "f", lambda x: np.logaddexp(x, 0), lambda g, y, x: g * sigmoid(x))
 _ARCTAN2 = pointwise(
