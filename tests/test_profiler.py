@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
+from staticgraph.profiler.measuring import wall_seconds
 
 
 @pytest.fixture
@@ -76,6 +77,13 @@ def test_loops_count_their_calls(backend):
         (slope,) = sg.gradients(y, x)
     result = sg.profile(main, sg.Executor(backend), {"x": 20}, [slope], runs=2)
     assert 20 in {kernel.calls for kernel in result.kernels}
+
+
+def test_threads_share_the_clock():
+    side_by_side, in_turn = [(0, 0, 0.0, 4.0), (0, 1, 0.0, 2.0), (1, 1, 2.0, 5.0)], [(0, 0, 0.0, 4.0), (0, 1, 5.0, 9.0)]
+    assert wall_seconds(side_by_side, np.array([4.0, 3.0])).tolist() == [3, 2]
+    assert wall_seconds(in_turn, np.array([4.0, 0.0])).tolist() == [8, 0]
+    assert wall_seconds(in_turn, np.array([4.0, 7.0])).tolist() == [4, 7]  # the log was full
 
 
 def test_a_run_with_no_kernels(backend):

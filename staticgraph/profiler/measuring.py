@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,10 +65,11 @@ def profile(
     samples = []
     with runner.timing() as record:
         for _ in range(runs):
+            before = np.array(record.seconds)
             timed_run()
-            samples.append(list(record.seconds))
+            samples.append(wall_seconds(record.events, record.seconds - before))
     # Medians, because one run that the system interrupts would outweigh all the others.
-    typical = np.median(np.diff(samples, axis=0, prepend=0), axis=0)
+    typical = np.median(samples, axis=0)
     kernels = [
         KernelTime(i, k.kind, k.ops, k.origins, k.output, float(typical[i]), calls, k.flops * calls)
         for i, (k, calls) in enumerate(zip(runner.kernels, (round(total / runs) for total in record.calls)))
@@ -83,3 +84,21 @@ def profile(
         _sites=runner.kernels,
         _events=list(record.events),
     )
+
+
+def wall_seconds(events: Sequence[tuple[int, int, float, float]], longest: np.ndarray) -> np.ndarray:
+    """Each kernel's part of the clock time: a moment is split between the events under way in it.
+
+    `longest` is each kernel's time on its slowest thread, which has to do if a long run overflowed the event log.
+    """
+    if not events:
+        return longest
+    kernels, _, starts, ends = np.array(events).T
+    kernels = kernels.astype(int)
+    if (np.bincount(kernels, ends - starts, len(longest)) < 0.9 * longest).any():
+        return longest
+    moments = np.unique([starts, ends])
+    active = np.searchsorted(np.sort(starts), moments, "right") - np.searchsorted(np.sort(ends), moments, "right")
+    elapsed = np.concatenate([[0], np.cumsum(np.diff(moments) / np.maximum(active[:-1], 1))])
+    parts = elapsed[np.searchsorted(moments, ends)] - elapsed[np.searchsorted(moments, starts)]
+    return np.bincount(kernels, parts, len(longest))

@@ -121,7 +121,7 @@ def describe(box: Box, width: int, is_folded: bool) -> tuple[str, list[str], str
     if len(work) == 1 and not is_vague:
         is_told = first.kind == "op" and box.title.rpartition("/")[2].startswith(f"{first.op_types[0]}_")
         lines = [first.title] if box.title and not is_told else []
-        lines += [summary(first.op_types, width)] if first.kind == "kernel" else []
+        lines += [summary(first.op_types, width)] if first.kind == "kernel" and any(first.results) else []
         results = [f"→ {result}" if slots else result for result in _few(first.results)]
         return box.title or first.title, lines + _few(held) + results, first.tooltip
     origins = [origin for node in work for origin in node.origins]

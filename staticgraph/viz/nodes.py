@@ -114,6 +114,8 @@ class OpNodes:
             if op.blocks:
                 path += (Level(_control_title(op), op),)
                 inputs = self.add_blocks(op, path, phase)
+            elif op.type == "update" and op.role == "optimize":  # its title names the slot, which saves a long edge
+                inputs = self.inputs(op.operands[1:])
             else:
                 inputs = self.inputs(op.operands)
             tooltip = f"{op.source}\n{format_op(op)}"

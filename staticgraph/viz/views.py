@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.errors import InvalidValueError
 from staticgraph.ir.graph import Variable
-from staticgraph.ir.printing import format_block
+from staticgraph.ir.printing import format_block, format_text
 from staticgraph.ir.program import Program
 from staticgraph.passes.rebuild import check_program
 from staticgraph.viz.drawing import MAX_NODES, draw, draw_around
@@ -93,7 +93,8 @@ def listing(
         program, ops = ops_at(program, stage, fetch_list)
         return "\n".join(format_block(program.global_block(), ops=ops, declared=declared_for(program, ops)))
     return "\n".join(
-        f"{'  ' * kernel.depth}#{index} {kernel.kind} {kernel.output} = {' '.join(kernel.ops)}"
-        + (f"  # {places(kernel.origins)}" if kernel.origins else "")
+        f"{'  ' * kernel.depth}#{index} {kernel.kind}"
+        + (f" {kernel.output} = {' '.join(kernel.ops)}" if kernel.output else ":")
+        + (f"  # {format_text(places(kernel.origins))}" if kernel.origins else "")
         for index, kernel in enumerate(kernels_of(program, feed, fetch_list))
     )
