@@ -16,7 +16,7 @@ from tqdm import tqdm, trange
 import staticgraph as sg
 from staticgraph import nn
 
-VISCOSITY, WIDTH, DEPTH, POINTS = 0.01 / np.pi, 32, 4, 4096
+VISCOSITY, WIDTH, DEPTH, POINTS = 0.01 / np.pi, 32, 5, 4096
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--steps", type=int, default=4000, help="of Adam, and again of L-BFGS")

@@ -23,7 +23,7 @@ def flat(nest):
 def run(mode, make, *arrays, call=lambda layer, *xs: layer(*xs)):
     """The layer's outputs, with random weights, and those weights."""
     main, scope = sg.Program(), None
-    if mode == "eager":
+    if mode in ("eager", "to_static"):
         layer = make()
     else:
         exe = sg.Executor(mode)
@@ -34,12 +34,13 @@ def run(mode, make, *arrays, call=lambda layer, *xs: layer(*xs)):
     rng = np.random.default_rng(1)
     weights = {name: rng.normal(size=p.shape) for name, p in layer.named_parameters()}
     layer.set_state_dict(weights, scope)
-    if mode == "eager":
-        return [y.numpy() for y in flat(call(layer, *map(sg.to_tensor, arrays)))], weights
+    if scope is None:
+        function = (lambda *xs: call(layer, *xs)) if mode == "eager" else sg.to_static(lambda *xs: call(layer, *xs))
+        return [y.numpy() for y in flat(function(*map(sg.to_tensor, arrays)))], weights
     return exe.run(main, dict(zip(xs, arrays)), outputs), weights
 
 
-@pytest.fixture(params=["numpy", "native", "eager"])
+@pytest.fixture(params=["numpy", "native", "eager", "to_static"])
 def mode(request):
     return request.param
 

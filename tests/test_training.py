@@ -30,7 +30,7 @@ def lazy_reference(rule, adjust):
     return table
 
 
-@pytest.mark.parametrize("mode", ["numpy", "native", "eager"])
+@pytest.mark.parametrize("mode", ["numpy", "native", "eager", "to_static"])
 @pytest.mark.parametrize("name", ["sgd", "momentum", "adamw", "adagrad", "clipped"])
 def test_sparse_updates_move_only_the_touched_rows(name, mode):
     kind, options, rule = RULES["momentum" if name == "clipped" else name]
@@ -40,11 +40,16 @@ def test_sparse_updates_move_only_the_touched_rows(name, mode):
         adjust = lambda table, grad: scaled([grad], 2.0)[0] + 0.1 * table
     table = sg.create_parameter(TABLE.shape, "float64", "table", TABLE)
     optimizer = kind(0.05, parameters=[table], **options)
-    if mode == "eager":
+
+    def step(ids):
+        lookups(ids, table).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    if mode in ("eager", "to_static"):
+        step = step if mode == "eager" else sg.to_static(step)
         for ids in IDS:
-            lookups(sg.to_tensor(ids), table).backward()
-            optimizer.step()
-            optimizer.clear_grad()
+            step(sg.to_tensor(ids))
         got = table.numpy()
     else:
         main, exe = sg.Program(), sg.Executor(mode)
@@ -82,12 +87,13 @@ def test_a_sparse_step_has_no_temporary_the_size_of_the_table():
 
 
 def deep_net(recompute):
+    """Batch norm ties the rows together. Without it the back end already keeps only a tile of them."""
     main = sg.Program()
     with sg.program_guard(main, sg.Program()):
         h, kept = sg.data("x", [None, 16]), []
-        for _ in range(36):
-            kept.append(h := sg.nn.Dropout(0.1)(sg.tanh(sg.nn.Linear(16, 16)(h))))
-        sg.optimizer.SGD().minimize(h.mean(), checkpoints=kept[5::6] if recompute else None)
+        for _ in range(25):
+            kept.append(h := sg.nn.Dropout(0.1)(sg.relu(sg.nn.BatchNorm(16)(sg.nn.Linear(16, 16)(h)))))
+        sg.optimizer.SGD().minimize(h.mean(), checkpoints=kept[4:-1:5] if recompute else None)
     return main
 
 

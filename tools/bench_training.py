@@ -33,7 +33,7 @@ def sparse():
 
 
 def recomputation():
-    print("SGD on 64 tanh layers of width 128, batch 2,048")
+    print("SGD on 64 layers of Linear, BatchNorm and tanh, width 128, batch 2,048")
     feed, grads = {"x": np.random.default_rng(0).normal(size=(2048, 128)).astype("float32")}, []
     for every in (None, 8):
         main, startup = sg.Program(), sg.Program()
@@ -41,7 +41,7 @@ def recomputation():
         with sg.program_guard(main, startup):
             outputs = [sg.data("x", [None, 128])]
             for _ in range(64):
-                outputs.append(sg.tanh(nn.Linear(128, 128)(outputs[-1])))
+                outputs.append(sg.tanh(nn.BatchNorm(128)(nn.Linear(128, 128)(outputs[-1]))))
             kept = outputs[every:-1:every] if every else None
             _, pairs = sg.optimizer.SGD().minimize((outputs[-1] ** 2).mean(), checkpoints=kept)
         exe, step, arena = measure(main, feed, 10)

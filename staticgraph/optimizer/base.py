@@ -167,6 +167,9 @@ class Optimizer:
             pairs, is_due = self._accumulate(pairs, state, updates)
 
         def write(slot: Any, new: Any, rows: Any = None) -> None:
+            if rows is not None and current_block() is None:  # in place: an eager scatter would copy the table
+                updates.append(slot.set_rows(rows, new))
+                return
             new = new if rows is None else SCATTER(slot, new, rows, accumulate=False)
             updates.append(ops.assign(new if is_due is None else ops.where(is_due, new, slot), slot))
 

@@ -119,6 +119,7 @@ class LBFGS:
         StopIteration. So an error or Ctrl-C keeps the progress made.
         """
         from scipy.optimize import minimize
+        from threadpoolctl import threadpool_limits
 
         if not isinstance(loss, Variable) or not isinstance(executor, Executor):
             got = f"{type(loss).__name__} and {type(executor).__name__}"
@@ -134,9 +135,16 @@ class LBFGS:
                 callback(float(intermediate_result.fun))
             was_stopped = False
 
-        found = minimize(
-            objective, objective.start, method="L-BFGS-B", jac=True, callback=finish_iteration, options=self._options
-        )
+        # SciPy's small BLAS calls gain nothing from threads, which then spin on the cores that the executor needs.
+        with threadpool_limits(1 if executor.backend == "native" else None, "blas"):
+            found = minimize(
+                objective,
+                objective.start,
+                method="L-BFGS-B",
+                jac=True,
+                callback=finish_iteration,
+                options=self._options,
+            )
         value, gradient = objective(found.x)  # after a failed line search, SciPy's own value is that of a trial point
         objective.write(found.x, target)
         reasons = {
