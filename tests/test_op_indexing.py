@@ -57,3 +57,10 @@ def test_symbolic_slices_match_pythons():
             first, _, count = dims.substitute(region, sizes)
             expected = range(n)[slice(*dims.substitute((start, stop, step), sizes))]
             assert count == len(expected) and (not count or first == expected[0])
+
+
+@pytest.mark.parametrize("indices", [[1, -1], [-2, -1], [3, 1], [1, 9]])
+@pytest.mark.parametrize("length", [0, 1, 4])
+def test_splitting_a_dynamic_dim_matches_numpy(indices, length):
+    x = np.arange(float(length))
+    assert_all_close(evaluate("numpy", lambda x: sg.split(x, indices), x, dynamic=True), np.split(x, indices))

@@ -42,6 +42,14 @@ def batched(function: Callable[[Any], Any], x: Any, rank: int) -> Any:
     return with_shape(y, y.shape[1:])
 
 
+def check_room(x: Any, kernel: Shape, padding: Shape, dilation: Shape) -> None:
+    """Each spatial axis, with its (before, after) padding, holds at least one window."""
+    for size, taps, (before, after), gap in zip(x.shape[2:], kernel, padding, dilation, strict=True):
+        room = before + size + after - gap * (taps - 1)
+        fits = size != 0 and (isinstance(room, Dim) or room > 0)
+        expect(fits, f"an input that, once padded, holds a kernel of {kernel} with dilation {dilation}", x)
+
+
 def _padded(x: Any, padding: Shape) -> Any:
     return pad_with_zeros(move_axis(x, 1, -1), [(0, 0), *map(check_shape, padding), (0, 0)])
 
@@ -91,6 +99,7 @@ def _convolve(x: Any, weight: Any, bias: Any, stride: Shape, padding: Shape, dil
     _check_weight(weight, x.ndim - 2, groups)
     channels = weight.shape[1] * groups
     expect(may_equal(x.shape[1], channels), f"{channels} input channels for the weight {weight.spec}", x)
+    check_room(x, weight.shape[2:], padding, dilation)
     filters = with_axes(_split_outputs(weight, groups), [0, *range(3, x.ndim + 1), 2, 1])
     return _with_bias(_correlate(_padded(x, padding), filters, stride, dilation), bias)
 

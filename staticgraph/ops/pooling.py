@@ -11,7 +11,7 @@ from staticgraph.ir import dims
 from staticgraph.ir.dims import Shape, Size
 from staticgraph.ir.dtypes import bool_
 from staticgraph.ops.apply import public
-from staticgraph.ops.convolution import batched, per_axis
+from staticgraph.ops.convolution import batched, check_room, per_axis
 from staticgraph.ops.creation import IOTA, ones
 from staticgraph.ops.elementwise import maximum, minimum, where
 from staticgraph.ops.inference import expect
@@ -42,6 +42,7 @@ class _Windows:
                 after = dims.maximum(dims.maximum(last, 0) * step + span - size - pad, pad)
                 expect(isinstance(last, dims.Dim) or last >= 0, f"an input that holds a window of {kernel_size}", x)
             self.widths[axis] = (pad, after)
+        check_room(x, kernel_size, tuple(self.widths[1:3]), dilation)
         self.is_padded = self.widths != [(0, 0)] * 4
 
     def over(self, image: Any) -> Any:

@@ -126,9 +126,11 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     axis = as_axis(axis, x.ndim)
     length = x.shape[axis]
     if isinstance(indices_or_sections, tuple | list | range) or np.ndim(indices_or_sections) == 1:
-        cuts = [0, *(dims.slice_bound(cut, length) for cut in as_shape(indices_or_sections)), length]
+        indices = as_shape(indices_or_sections)
+        cuts = [0, *(dims.slice_bound(index, length) for index in indices), length]
         sizes = tuple(stop - start for start, stop in itertools.pairwise(cuts))
-        if any(isinstance(size, int) and size < 0 for size in sizes):  # indices out of order: the parts overlap
+        ascends = all(dims.is_nonnegative(b - a) for a, b in itertools.pairwise((0, *indices)))
+        if not ascends and not all(map(dims.is_nonnegative, sizes)):  # the parts may overlap
             return [slice_axis(x, axis, start, dims.maximum(size, 0)) for start, size in zip(cuts, sizes)]
     else:
         count = as_int(indices_or_sections, "the number of sections")
