@@ -1,5 +1,6 @@
 """Python control flow under to_static. The unconverted function, run eagerly, gives the expected values."""
 
+# ruff: noqa: SIM108
 import inspect
 
 import numpy as np

@@ -89,7 +89,7 @@ class _Call:
                     f"got {len(grads)}"
                 )
         if any(g is not None for g in cotangents[count:]):  # a higher order, through a saved intermediate value
-            wanted = [x.dtype.kind == "f" and not x.stop_gradient for x in inputs]
+            wanted = [x.dtype.kind == "f" for x in inputs]
             through = pull_back(lambda *xs: self.values(xs)[count:], inputs, cotangents[count:], wanted)
             grads = list(map(accumulate, grads, through))
         return grads

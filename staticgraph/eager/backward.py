@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.autodiff.backward import as_list, as_seed, gradients
 from staticgraph.autodiff.rows import RowSparse
-from staticgraph.autodiff.walk import ReverseWalk, ancestors
+from staticgraph.autodiff.walk import ReverseWalk
 from staticgraph.eager.tensor import Tensor
 from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError
 from staticgraph.ir.context import context, using
@@ -107,17 +107,31 @@ def _call_hook(hook: Callable[[Any], Any], grad: Any) -> Any:
 class EagerWalk(HookedWalk):
     """The walk over eager ops. With no graph to create, rules run as their kernels' flattened routines."""
 
-    def differentiate_targets(self, targets: Sequence[Any], seeds: Sequence[Any], retain: bool, create: bool) -> Any:
-        self.retains = retain
-        with using(is_grad_enabled=create):
-            return self.run(targets, seeds)
+    def __init__(self, sources: Iterable[Any] | None, blocked: Collection[Any], retains: bool) -> None:
+        """Without sources, the walk goes to every leaf."""
+        super().__init__(sources or (), blocked, sparse=sources is None)
+        self.finds_leaves, self.retains = sources is None, retains
 
     def find_path(self, targets: Sequence[Any]) -> tuple[list[Any], set[Any]]:
-        path, active = super().find_path(targets)
+        path, active = self.path_to_leaves(targets) if self.finds_leaves else super().find_path(targets)
         for node in path:
             if node.arrays is None and not active.isdisjoint(node.outputs):
                 node.check_alive()
         return path, active
+
+    def path_to_leaves(self, targets: Sequence[Any]) -> tuple[list[Any], set[Any]]:
+        """An op is recorded only if it leads to a leaf, so one search finds both the path and the sources."""
+        nodes, active, pending = {}, set(), list(targets)
+        while pending:
+            vertex = pending.pop()
+            if vertex is not None and not vertex.stop_gradient and vertex not in active:
+                active.add(vertex)
+                if vertex.op is None:
+                    self.sources.append(vertex)
+                else:
+                    nodes[vertex.op.serial] = vertex.op
+                    pending += vertex.op.operands
+        return [nodes[serial] for serial in sorted(nodes)], active
 
     def enter(self, op: Any) -> None:
         pass
@@ -193,10 +207,9 @@ def backward(tensors: Any, grad_tensors: Any = None, retain_graph: bool = False)
 
 
 def propagate(targets: Sequence[Any], seeds: Sequence[Any], retain_graph: bool) -> None:
-    reached = [target.primary for target in targets] + [x for op in ancestors(targets) for x in op.operands]
-    leaves = dict.fromkeys([x for x in reached if x is not None and x.op is None and not x.stop_gradient])
-    walk = EagerWalk(leaves, sparse=True)
-    walk.differentiate_targets(targets, seeds, retain_graph, create=False)
+    walk = EagerWalk(None, (), retain_graph)
+    with no_grad():
+        walk.run(targets, seeds)
     for vertex, total in walk.kept.items():
         vertex.grad = accumulate(vertex.grad, _detached(total))
 
@@ -227,9 +240,10 @@ def grad(
             grads = gradients(targets, sources, seeds, blocked)
         grads = grads if create_graph else [None if g is None else STOP_GRADIENT(g) for g in grads]
     else:
-        walk = EagerWalk(sources, {value.primary for value in blocked})
-        retain = create_graph if retain_graph is None else retain_graph
-        grads = walk.differentiate_targets(targets, seeds, retain, bool(create_graph))
+        retains = create_graph if retain_graph is None else retain_graph
+        walk = EagerWalk([source.own_vertex() for source in sources], {value.primary for value in blocked}, retains)
+        with using(is_grad_enabled=bool(create_graph)):
+            grads = walk.run(targets, seeds)
         grads = [None if g is None else Tensor(g.share(), g.vertex if create_graph else None) for g in grads]
     for place, (source, found) in enumerate(zip(sources, grads)):
         if found is None and not allow_unused:

@@ -19,7 +19,7 @@ from staticgraph.ir.graph import Block, Variable
 from staticgraph.ir.program import Program
 from staticgraph.ir.value import Spec
 from staticgraph.ops.apply import localize
-from staticgraph.ops.inference import infer
+from staticgraph.ops.inference import attrs_key, infer
 from staticgraph.ops.registry import OpDef
 
 Routine = Callable[..., Any]
@@ -35,8 +35,9 @@ class _Flattener:
     """Writes a Python function with one line per primitive. Only names made here appear in its text."""
 
     def __init__(self) -> None:
-        self.known: dict[str, Any] = {"asarray": np.asarray, "none": None}
+        self.known: dict[str, Any] = {"__name__": __name__, "asarray": np.asarray, "none": None}
         self.steps: list[tuple[str, str, list[str]]] = []
+        self.computed: dict[Hashable, str] = {}
         self.count = 0
 
     def fresh(self) -> str:
@@ -59,7 +60,10 @@ class _Flattener:
             if op.blocks or op.definition.kind == "callback":
                 raise _NotFlatError
             if op.definition.body is None:
-                local[op.outputs[0]] = self.primitive(op.definition, operands, op.attrs, op.outputs[0])
+                key = (op.definition, attrs_key(op.attrs), *operands)
+                if key not in self.computed:
+                    self.computed[key] = self.primitive(op.definition, operands, op.attrs, op.outputs[0])
+                local[op.outputs[0]] = self.computed[key]
             else:
                 inner = self.call(body_of(op.definition, op.attrs), specs_of(op.operands), operands)
                 local.update(zip(op.outputs, inner))

@@ -99,9 +99,9 @@ class Eager:
             kernel, results = _run_kernel(tuple(key), definition, operands, arrays, attrs)
         if results is None:
             results = _run_directly(definition, operands, attrs)
-        if needs_gradient and context.is_grad_enabled and definition.is_differentiable:
-            if definition.has_many_outputs or results[0].dtype.kind == "f":
-                return link(Node(definition, attrs, links, arrays, results, kernel), results)
+        has_floats = definition.has_many_outputs or results[0].dtype.kind == "f"
+        if needs_gradient and has_floats and context.is_grad_enabled and definition.is_differentiable:
+            return link(Node(definition, attrs, links, arrays, results, kernel), results)
         return list(map(Tensor, results))
 
     def create_slot(self, kind: str, value: Any, name: str | None, stem: str) -> Tensor:

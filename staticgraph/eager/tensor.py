@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -85,8 +86,8 @@ class Tensor(Value):
     array([2., 4.], dtype=float32)
     """
 
-    # An array is never written while anything else may hold it: a change in place swaps the array. Only a
-    # converted function writes into one, and only while `is_sole_owner` says that nobody has read it since.
+    # An array is never written while anything else may hold it: a change in place swaps the array. A converted
+    # function writes into one only while `is_sole_owner` says that nobody has read it since it was copied.
     __slots__ = ("array", "shape", "dtype", "vertex", "is_sole_owner", "kind", "name", "__weakref__")
 
     def __init__(self, array: np.ndarray, vertex: Vertex | None = None) -> None:
@@ -109,7 +110,7 @@ class Tensor(Value):
         return self if self.vertex is None else self.vertex
 
     @property
-    def op(self) -> Any:  # type: ignore[override]
+    def op(self) -> Any:
         return None if self.vertex is None else self.vertex.op
 
     @property
@@ -117,7 +118,7 @@ class Tensor(Value):
         return self.kind != "result"
 
     @property
-    def stop_gradient(self) -> bool:  # type: ignore[override]
+    def stop_gradient(self) -> bool:
         """Whether no gradient flows to or through this Tensor."""
         return self.vertex is None or self.vertex.stop_gradient
 
@@ -194,6 +195,14 @@ class Tensor(Value):
         self.array, self.is_sole_owner = array, False
         if self.op is not None:
             self.vertex = None
+        return self
+
+    def set_rows(self, ids: Tensor, rows: Tensor) -> Tensor:
+        """`set_value` for some rows. It costs only those, once nothing else holds the array."""
+        is_unshared = self.array.base is None and self.array.flags.writeable and sys.getrefcount(self.array) == 2
+        if not is_unshared:
+            self.array = self.array.copy()
+        self.array[ids.array] = rows.array
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -298,7 +307,9 @@ def to_tensor(data: Any, dtype: Any = None, stop_gradient: bool = True) -> Any:
 
     >>> x = sg.to_tensor([1.0, 2.0], stop_gradient=False)
     """
-    if isinstance(data, Value) or (isinstance(data, list | tuple) and any(isinstance(item, Value) for item in data)):
+    if type(data) is np.ndarray and dtype is None and data.dtype in _CANONICAL and current_block() is None:
+        leaf = Tensor(data.copy())
+    elif isinstance(data, Value) or (isinstance(data, list | tuple) and any(isinstance(item, Value) for item in data)):
         leaf = STOP_GRADIENT(as_value(data, None if dtype is None else as_dtype(dtype)))
     else:
         if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):

@@ -127,9 +127,10 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             if context.block is None:
-                block = block_of((*args, *kwargs.values()) if kwargs else args) or current_block()
+                default = current_block()
+                block = block_of((*args, *kwargs.values()) if kwargs else args) or default
                 if block is not None:
-                    with using(block=block, is_unguarded=current_block() is None):
+                    with using(block=block, is_unguarded=default is None):
                         return function(*args, **kwargs)
             return function(*args, **kwargs)
         except Error as error:

@@ -66,7 +66,7 @@ class Same:
         return f"<{type(self.item).__name__} at {id(self.item):#x}>"
 
 
-def python_key(item: Any) -> Hashable:
+def python_key(item: Any) -> Any:
     """Equal only for objects of one type and exactly one value: 1, 1.0, True, 0.0 and -0.0 all differ."""
     kind = type(item)
     if isinstance(item, float | complex | np.generic | range):

@@ -13,9 +13,8 @@ from staticgraph.errors import Error, UnsupportedError
 from staticgraph.ir import nests
 from staticgraph.ir.context import context
 from staticgraph.tracing import runtime
-from staticgraph.tracing.assumptions import Assumptions
+from staticgraph.tracing.assumptions import Assumptions, is_users
 from staticgraph.tracing.flow import raised_at
-from staticgraph.tracing.places import is_users
 from staticgraph.tracing.rewriting import RUNTIME
 from staticgraph.tracing.source import converted_code, with_code
 
@@ -49,8 +48,9 @@ class Conversion:
         return UnsupportedError(f"to_static: {self.unbound[name[1]]}", raised_at(error))
 
     def call_outer(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        for item in [function, *nests.flatten([args, kwargs])[0]]:
-            self.assumptions.add_outer(item)
+        self.assumptions.add_outer(function, "the function")
+        for item in nests.flatten([args, kwargs])[0]:
+            self.assumptions.add_outer(item, "an argument")
         return self.convert(function)(*args, **kwargs)
 
     def convert(self, function: Any) -> Callable[..., Any]:

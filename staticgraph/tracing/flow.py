@@ -20,10 +20,10 @@ from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.tracing import close, trace
 from staticgraph.ops.views import with_shape
-from staticgraph.tracing.assumptions import MISSING
+from staticgraph.tracing.assumptions import MISSING, is_users
 from staticgraph.tracing.jumps import FLAG, RESULT, RETURNED
 from staticgraph.tracing.merging import ANYTHING, Builder, Leaf, MismatchError, merge
-from staticgraph.tracing.places import Place, Snapshot, is_users, reachable
+from staticgraph.tracing.places import Place, Snapshot, reachable
 
 _MAX_PASSES = 32
 
@@ -63,7 +63,7 @@ def _give_up(place: Place | None, mismatch: MismatchError, paths: tuple[str, str
     """A variable is left without a value, so that only reading it is an error. Anything else is one at once."""
     what = "the result" if place is None or place.name == RESULT else repr(place.name)
     a, b = mismatch.args
-    reason = f"{what} holds {a} {paths[0]} and {b} {paths[1]}, which depends on a Tensor; it needs one type, shape and length"
+    reason = f"{what} holds {a} {paths[0]} and {b} {paths[1]}; where a Tensor decides, it needs one type and shape"
     if place is None or place.kind != "variable" or place.name == RESULT:
         raise _fail(UnsupportedError(f"to_static: {reason}"))
     context.conversion.unbound[place.name] = reason
@@ -81,6 +81,20 @@ def _jumps(before: Snapshot, after: Snapshot, own: set[int]) -> set[str]:
     """The flags of the jumps that a block has surely taken. Only those in the cells `own` are its function's."""
     flags = [(place, value) for place, value in zip(before.places, after.values) if id(place.holder) in own]
     return {place.name for place, value in flags if place.name.startswith(FLAG) and value is True}
+
+
+def _merge_branches(
+    place: Place, sides: list[Any], ends: list[Snapshot], jumps: list[set[str]]
+) -> tuple[list[Leaf], Builder]:
+    """A branch that has jumped need not agree with the other on a variable that it will not read."""
+    try:
+        return _merge_place(place, sides[0], sides[1], ends[0], ends[1])
+    except MismatchError:
+        unread = [RETURNED in taken or (bool(taken) and side is MISSING) for side, taken in zip(sides, jumps)]
+        if unread[0] == unread[1]:
+            raise
+    a, b = (ANYTHING if is_unread else side for side, is_unread in zip(sides, unread))
+    return merge(a, b, ends[0], ends[1])
 
 
 def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
@@ -101,21 +115,13 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
     ends[0].restore()
     jumps, builders = [_jumps(before, end, own) for end in ends], []
     for i in ends[0].differences(ends[1]):
-        place, sides = before.places[i], [end.values[i] for end in ends]
-        if id(place.holder) in own and not place.name.startswith((FLAG, RESULT)):
-            unread = [RETURNED in taken or (bool(taken) and side is MISSING) for side, taken in zip(sides, jumps)]
-            if unread[0] != unread[1] and sides[unread[0]] is not MISSING and (MISSING is sides[unread[1]]):
-                sides[unread[1]] = ANYTHING
+        place = before.places[i]
+        taken = jumps if id(place.holder) in own and place.name != RESULT else [set(), set()]
         try:
-            found, build = _merge_place(place, sides[0], sides[1], ends[0], ends[1])
+            found, build = _merge_branches(place, [end.values[i] for end in ends], ends, taken)
         except MismatchError as mismatch:
-            returned = [RETURNED in taken and id(place.holder) in own for taken in jumps]
-            if returned[0] != returned[1] and place.name != RESULT and sides[returned[0]] is not MISSING:
-                sides[returned[1]] = ANYTHING
-                found, build = merge(sides[0], sides[1], ends[0], ends[1])
-            else:
-                _give_up(place, mismatch, paths)
-                found, build = [], lambda _: MISSING
+            _give_up(place, mismatch, paths)
+            found, build = [], lambda _: MISSING
         leaves += found
         builders.append((place, build))
     outputs = dict(zip(leaves, _record_cond(condition, blocks, leaves)))

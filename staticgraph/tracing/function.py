@@ -57,7 +57,7 @@ class StaticFunction(Guarded):
         block = current_block() or block_of((*args, *kwargs.values()))
         if block is not None:  # part of a program, or of another converted function
             with using(block=block), Conversion.current() as conversion:
-                return conversion.call_outer(self._function, args, kwargs)
+                return conversion.convert(self._function)(*args, **kwargs)
         while kwargs and len(args) < len(self._parameters) and self._parameters[len(args)] in kwargs:
             args = (*args, kwargs.pop(self._parameters[len(args)]))
         arguments = Arguments((*args, *kwargs.values()), self._specs_for(len(args), kwargs))
@@ -91,11 +91,7 @@ class StaticFunction(Guarded):
             before = nests.flatten(values)
             result = conversion.call_outer(self._function, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
         _check_unchanged(before, nests.flatten(values))
-        watched = {
-            (id(vars(holder)), name)
-            for holder, name, _ in [*tracer.attributes_read.values(), *tracer.attributes_written.values()]
-        }
-        traced = Traced(self._name, tracer, result, conversion.assumptions.settle(watched), self._executor)
+        traced = Traced(self._name, tracer, result, conversion.assumptions.settle(), self._executor)
         self._misses += 1
         self._latest, self._keys[traced] = traced, key
         self._variants.setdefault(key, []).insert(0, traced)
@@ -177,7 +173,7 @@ class StaticLayer(Layer):
         return self._layer._attributes()
 
     @property
-    def training(self) -> bool:  # type: ignore[override]
+    def training(self) -> bool:
         return self._layer.training
 
     def train(self) -> Any:

@@ -105,11 +105,11 @@ def _merge_containers(model: Any, a: Any, b: Any, first: Snapshot, second: Snaps
         if (
             not isinstance(side, dict if is_dict else list | tuple)
             or len(side) != len(known[0])
-            or (is_dict and side.keys() != known[0].keys())
+            or (is_dict and set(side) != set(known[0]))
         ):
             raise MismatchError(*(describe(side) for side in (a, b)))
     keys = list(known[0]) if is_dict else range(len(known[0]))
-    parts = [merge(*(side if side is ANYTHING else side[key] for side in (a, b)), first, second) for key in keys]
+    parts = [merge(a if a is ANYTHING else a[key], b if b is ANYTHING else b[key], first, second) for key in keys]
 
     def build(stand_in: Callable[[Leaf], Any]) -> Any:
         items = [builder(stand_in) for _, builder in parts]

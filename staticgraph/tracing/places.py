@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import sys
 import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,14 +12,7 @@ import numpy as np
 
 from staticgraph.ir.value import Value
 from staticgraph.nn.layer import Layer
-from staticgraph.tracing.assumptions import MISSING, cell_value, global_names, is_same
-
-_LIBRARIES = frozenset({"staticgraph", "numpy", "scipy", *sys.stdlib_module_names})
-
-
-def is_users(module: Any) -> bool:
-    """Whether code of this module may branch on Tensors."""
-    return str(module).partition(".")[0] not in _LIBRARIES
+from staticgraph.tracing.assumptions import MISSING, cell_value, global_names, is_same, is_users
 
 
 class Place(NamedTuple):

@@ -6,7 +6,6 @@ A branch or a loop body becomes an inner function that shares the variables. Lin
 from __future__ import annotations
 
 import ast
-import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,9 +13,16 @@ from typing import Any
 from staticgraph.tracing.jumps import PREFIX, JumpLowering, jumps_out_of_finally, load, own_nodes
 
 RUNTIME = PREFIX + "runtime"
-_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow", ast.FloorDiv: "floordiv", ast.Mod: "mod"}  # fmt: skip
+_ARITHMETIC = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow", ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+}  # fmt: skip
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _FRAME_READERS = frozenset({"locals", "vars", "eval", "exec"})
+
+
+def _is_vars_of(call: Any) -> bool:
+    return call.func.id == "vars" and bool(call.args)
 
 
 def is_convertible(function: ast.FunctionDef | ast.Lambda) -> bool:
@@ -24,9 +30,8 @@ def is_convertible(function: ast.FunctionDef | ast.Lambda) -> bool:
     for node in own_nodes(*(function.body if isinstance(function.body, list) else [function.body])):
         if isinstance(node, ast.Yield | ast.YieldFrom | ast.Await):
             return False
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _FRAME_READERS:
-            if node.func.id != "vars" or not node.args:
-                return False
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in _FRAME_READERS and not _is_vars_of(node):
+            return False
     return isinstance(function, ast.Lambda) or not jumps_out_of_finally(function)
 
 
@@ -58,7 +63,7 @@ def define(name: str, parameters: Sequence[str], body: list[Any]) -> ast.Functio
 
 
 def _call(name: str, at: ast.AST, *arguments: Any) -> ast.expr:
-    nodes = [item if isinstance(item, ast.AST) else ast.Constant(item) for item in arguments]
+    nodes: list[Any] = [item if isinstance(item, ast.AST) else ast.Constant(item) for item in arguments]
     call = ast.Call(ast.Attribute(load(RUNTIME), name, ast.Load()), nodes, [])
     for node in (call, call.func):  # only the first line, which is where errors are to point
         ast.copy_location(node, at)
@@ -183,7 +188,10 @@ class _Rewriter(ast.NodeTransformer):
         if name and self.is_local_item(node.target):
             return self.set_item(node, node.target, f"i{name}")
         if not name or not isinstance(node.target, ast.Name):
-            return self.generic_visit(node)
+            self.generic_visit(node)
+            if isinstance(node.target, ast.Attribute):
+                node.target.value = _call("holder", node, node.target.value, node.target.attr)
+            return node
         call = _call("arithmetic", node, f"i{name}", load(node.target.id), self.visit(node.value))
         return ast.copy_location(ast.Assign([node.target], call), node)
 
@@ -238,10 +246,4 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.ctx, ast.Load):
             node.value = _call("holder", node, node.value, node.attr)
-        return node
-
-    def visit_Subscript(self, node: ast.Subscript) -> Any:
-        self.generic_visit(node)
-        if isinstance(node.ctx, ast.Load) and isinstance(node.slice, ast.Constant):
-            node.value = _call("container", node, node.value, copy.copy(node.slice))
         return node

@@ -24,7 +24,10 @@ from staticgraph.tracing.merging import is_integer, is_number
 Block = Callable[[], Any]
 _MAX_UNROLLED_TURNS = 32  # of a range that a Tensor may break out of
 _MAX_GUARDED_TURNS = 1000  # of an iterator that may be endless
-_REAL_FUNCTIONS = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power", "floordiv": "floor_divide", "mod": "remainder"}  # fmt: skip
+_REAL_FUNCTIONS = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power",
+    "floordiv": "floor_divide", "mod": "remainder",
+}  # fmt: skip
 index = np.s_
 
 
@@ -39,12 +42,6 @@ def callee(function: Any) -> Any:
 def holder(item: Any, name: str) -> Any:
     if context.conversion is not None:
         context.conversion.assumptions.add_attribute(item, name)
-    return item
-
-
-def container(item: Any, key: Any) -> Any:
-    if context.conversion is not None:
-        context.conversion.assumptions.add_item(item, key)
     return item
 
 

@@ -1,7 +1,6 @@
 """From a function's code to the code of its converted form, by way of its source."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -35,7 +34,7 @@ def _functions(node: ast.AST, owner: str | None) -> Iterator[tuple[Any, str | No
 
 def _is_source_of(node: Any, code: types.CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first = min(part.lineno for part in [node, *node.decorator_list])
+        first = min([node.lineno, *(part.lineno for part in node.decorator_list)])
         return node.name == code.co_name and first == code.co_firstlineno
     if code.co_name != "<lambda>" or node.lineno != code.co_firstlineno:
         return False

@@ -15,17 +15,15 @@ from staticgraph.eager.graph import Node
 from staticgraph.eager.tensor import Tensor
 from staticgraph.executor import Executor, Scope
 from staticgraph.executor.arrays import ALIGNMENT, aligned_copy
-from staticgraph.ir import nests
 from staticgraph.ir.context import context, entering
-from staticgraph.ir.dims import Dim, RealDim
 from staticgraph.ir.graph import Variable
-from staticgraph.ir.value import Value
 from staticgraph.ops.apply import localize
 from staticgraph.ops.elementwise import ASSIGN
 from staticgraph.ops.operands import as_value
 from staticgraph.tracing.arguments import Arguments
 from staticgraph.tracing.assumptions import Assumption, is_same
 from staticgraph.tracing.gradient import DRAWS, FedDraws, Pure, attach, define_call, links_of, reached_outputs
+from staticgraph.tracing.results import template_of
 from staticgraph.tracing.tracer import Tracer
 
 
@@ -46,9 +44,9 @@ class Traced:
         self.name, self.program, self.executor, self.scope = name, tracer.program, executor, Scope()
         self.assumptions = assumptions
         with entering(self.program, tracer=tracer):
-            self.leaves, self.structure = nests.flatten(result)
-            self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Value | Dim | RealDim)]
-            self.outputs = [self._fetchable(self.leaves[i]) for i in self.places]
+            returned: list[Any] = []
+            self.template = template_of(result, returned)
+            self.outputs = [self._fetchable(value) for value in returned]
             changed = {
                 variable: grad
                 for variable, grad in tracer.grads.items()
@@ -122,10 +120,7 @@ class Traced:
         else:
             node.results = results[:count]
             outputs = attach(node, node.results, self.reached)
-        leaves = list(self.leaves)
-        for place, output in zip(self.places, outputs):
-            leaves[place] = output
-        return nests.unflatten(self.structure, leaves)
+        return self.template(outputs)
 
     def _node(self, arguments: Arguments, tensors: list[Tensor], grads: list[Tensor], position: list[Any]) -> Node:
         links = [vertex if takes else None for vertex, takes in zip(links_of(tensors), self.takes_gradient)]

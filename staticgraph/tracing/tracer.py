@@ -35,7 +35,8 @@ def kind_of_grad(tensor: Tensor) -> type:
 
 def hooks(tensor: Tensor) -> Any:
     """None for a Tensor that is no leaf: its hooks are called when the pass goes on outside."""
-    return None if tensor.op is not None else tensor.own_vertex().hooks
+    vertex = tensor.own_vertex()
+    return vertex.hooks if vertex.op is None else None
 
 
 @dataclass
