@@ -174,7 +174,7 @@ def _describe(variable: Variable, array: np.ndarray, index: Sequence[int] | None
     if array.size == 0:
         return f"an empty {variable.spec}"
     low, high = _number(array.min()), _number(array.max())
-    return f"{variable.spec}, all {low}" if low == high else f"{variable.spec} from {low} to {high}"
+    return f"{variable.spec} full of {low}" if low == high else f"{variable.spec} from {low} to {high}"
 
 
 def _number(value: Any) -> str:

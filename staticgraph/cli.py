@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import staticgraph
-from staticgraph.errors import Error, FileError, InvalidValueError
+from staticgraph.errors import Error, FileError, InvalidValueError, Source
 from staticgraph.executor import Executor
 from staticgraph.io import open_file
 from staticgraph.io.opening import OpenedFile
@@ -101,6 +101,8 @@ def _open(path: str) -> OpenedFile:
         return open_file(path)
     executor = Executor()
     program, feed_names, fetch_targets = staticgraph.onnx.load(path, executor)
+    for op in (op for block in program.blocks for op in block.ops):  # or they would all point at this command
+        op.origin = op.origin._replace(source=Source(f"{path}:0"))
     return OpenedFile("ONNX model", program, feed_names, fetch_targets, executor.scope.arrays)
 
 

@@ -41,6 +41,7 @@ def run(folder, monkeypatch, capsys):
 def test_each_command_on_each_file(run, file):
     code, out, err = run(f"show {file}")
     assert (code, err) == (0, "") and "x: f32[batch,6]" in out and "= tanh(x)" in out
+    assert ("# model.onnx:0" if file == "model.onnx" else "# test_cli.py:") in out
     assert "2 parameters: 28 elements, 112 B" in out
     code, out, err = run(f"dot {file}")
     assert (code, err) == (0, "") and out.startswith("digraph") and "tanh" in out
