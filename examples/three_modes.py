@@ -59,9 +59,8 @@ for mode in (eager, converted, static):
         began = time.perf_counter()
         losses[mode].append(float(step(*batch)))
         seconds.append(time.perf_counter() - began)
-    print(
-        f"{mode.__name__:9} loss {losses[mode][0]:.6f} -> {losses[mode][-1]:.6f}, {1e6 * np.median(seconds):.0f} µs a step"
-    )
+    first, last = losses[mode][0], losses[mode][-1]
+    print(f"{mode.__name__:9} loss {first:.6f} -> {last:.6f}, {1e6 * np.median(seconds):.0f} us a step")
     np.testing.assert_allclose(losses[mode], losses[eager], atol=1e-3)
 
 model = sg.to_static(nets[converted].eval(), input_spec=[sg.InputSpec([None, 2], name="points")])

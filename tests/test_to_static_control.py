@@ -198,10 +198,35 @@ def plain_python(x):
     return x * x * k * (None or m)
 
 
+def python_numbers_stay_python_numbers(x):
+    flag, k = False, 1
+    if x[0] > 0:
+        flag, k = True, 3
+    if flag is True and isinstance(k, int) and isinstance(x, sg.Tensor):
+        x = x * x
+    return x * x * (flag + flag - abs(-k) * 0.1)
+
+
+def changes_through_aliases_objects_and_closures(x):
+    items, count, box = [x], 0, Base()
+    alias, box.total = items, 0
+
+    def bump():
+        nonlocal count
+        count += 1
+
+    if x[0] > 0:
+        alias[0] = x * x
+        box.total += x
+        bump()
+    return items[0] * x + box.total * count
+
+
 FUNCTIONS = [
     two_branches, early_returns, loop_with_a_counter, range_of_a_tensor, breaks_and_continues, long_range_with_a_break,
     return_from_a_loop, nested_loops, boolean_operators, lists_and_dicts, calls_others, assigns_items,
-    temporaries_may_differ, through_a_decorator, Derived(), plain_python,
+    temporaries_may_differ, through_a_decorator, Derived(), plain_python, python_numbers_stay_python_numbers,
+    changes_through_aliases_objects_and_closures,
 ]  # fmt: skip
 
 
@@ -345,6 +370,32 @@ def changes_a_set(x):
     return x * len(seen)
 
 
+def chooses_a_list(x):
+    a, b = [x], [x * 2]
+    chosen = a if x[0] > 0 else b  # here
+    chosen[0] = x * 10
+    return a[0] + b[0]
+
+
+def advances_an_iterator(x):
+    numbers = iter([1, 2, 3])
+    if x[0] > 0:  # here
+        next(numbers)
+    return x * next(numbers)
+
+
+def looks_up_a_number(x):
+    key = 1 if x[0] > 0 else 0
+    return x * {0: 5, 1: 7}.get(key, 0)  # here
+
+
+def catches_the_refusal(x):
+    try:
+        return x * float(x[0])  # here
+    except TypeError:
+        return x
+
+
 def generates(x):
     def parts():
         if x.sum() > 0:  # here
@@ -357,7 +408,8 @@ def generates(x):
     "function",
     [
         one_sided, shapes_differ, grows, appends_on_one_side, strings_differ, raises, reads_a_value, sorts,
-        sometimes_returns, changes_its_argument, changes_an_alias, changes_a_set, generates,
+        sometimes_returns, changes_its_argument, changes_an_alias, changes_a_set, generates, chooses_a_list,
+        advances_an_iterator, looks_up_a_number, catches_the_refusal,
     ],
 )  # fmt: skip
 def test_what_cannot_be_converted_raises_at_its_line(function):

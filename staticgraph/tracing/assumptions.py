@@ -61,7 +61,11 @@ def global_names(code: types.CodeType) -> frozenset[str]:
     return frozenset(names.union(*(global_names(c) for c in code.co_consts if isinstance(c, types.CodeType))))
 
 
-def _contents(holder: Any) -> Any:
+def _count(holder: Any) -> int:
+    return holder.size if isinstance(holder, np.ndarray) else len(holder)
+
+
+def contents_of(holder: Any) -> Any:
     if isinstance(holder, np.ndarray):
         return holder.tobytes()
     return (*holder, *holder.values()) if isinstance(holder, dict) else tuple(holder)
@@ -92,9 +96,8 @@ class Assumptions:
         elif isinstance(value, tuple):
             for part in value:
                 self.add_outer(part, what)
-        elif isinstance(value, list | dict | np.ndarray):
-            if (value.size if isinstance(value, np.ndarray) else len(value)) <= _MAX_WATCHED_ITEMS:
-                self.add((id(value), None), what, functools.partial(_contents, value))
+        elif isinstance(value, list | dict | np.ndarray) and _count(value) <= _MAX_WATCHED_ITEMS:
+            self.add((id(value), None), what, functools.partial(contents_of, value))
 
     def add_function(self, function: types.FunctionType) -> None:
         space = function.__globals__

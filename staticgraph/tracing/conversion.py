@@ -9,11 +9,11 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from staticgraph.errors import Error, UnsupportedError
+from staticgraph.errors import Error, Source, UnsupportedError
 from staticgraph.ir import nests
 from staticgraph.ir.context import context
 from staticgraph.tracing import runtime
-from staticgraph.tracing.assumptions import Assumptions, is_users
+from staticgraph.tracing.assumptions import Assumptions, contents_of, is_same, is_users
 from staticgraph.tracing.flow import raised_at
 from staticgraph.tracing.rewriting import RUNTIME
 from staticgraph.tracing.source import converted_code, with_code
@@ -22,8 +22,9 @@ from staticgraph.tracing.source import converted_code, with_code
 class Conversion:
     def __init__(self) -> None:
         self.assumptions = Assumptions()
-        self.integers: set[Any] = set()  # Variables that stand for Python ints
+        self.integers: set[Any] = set()  # Variables that stand for Python ints and bools
         self.unbound: dict[str, str] = {}  # why a variable lost its value at a branch or loop
+        self.frozen: list[tuple[Any, Any, Source]] = []  # containers, with the contents that they must keep
         self.failure: Error | None = None  # raised at the end even if the user's code caught it
 
     @staticmethod
@@ -38,8 +39,14 @@ class Conversion:
         context.conversion = self.outer
         if isinstance(error, NameError) and (explained := self.explain(error)) is not None:
             raise explained from None
-        if error is None and self.failure is not None:
+        if error is not None:
+            return
+        if self.failure is not None:
             raise self.failure
+        for container, contents, source in self.frozen:
+            if not is_same(contents_of(container), contents):
+                message = "to_static: a Tensor chooses here between lists or dicts that are changed later; copy them"
+                raise UnsupportedError(message, source)
 
     def explain(self, error: NameError) -> Error | None:
         name = re.search(r"variable '(\w+)'", str(error))
@@ -61,8 +68,8 @@ class Conversion:
             return types.MethodType(self.convert(function.__func__), function.__self__)
         if isinstance(function, functools.partial):
             return functools.partial(self.convert(function.func), *function.args, **function.keywords)
-        if function is range or function is len:
-            return runtime.range_ if function is range else runtime.len_
+        if function is range or isinstance(function, types.BuiltinFunctionType):
+            return runtime.for_builtin(function)
         call = getattr(type(function), "__call__", None)  # noqa: B004
         return types.MethodType(self.convert(call), function) if isinstance(call, types.FunctionType) else function
 

@@ -20,7 +20,7 @@ from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.tracing import close, trace
 from staticgraph.ops.views import with_shape
-from staticgraph.tracing.assumptions import MISSING, is_users
+from staticgraph.tracing.assumptions import MISSING, contents_of, is_users
 from staticgraph.tracing.jumps import FLAG, RESULT, RETURNED
 from staticgraph.tracing.merging import ANYTHING, Builder, Leaf, MismatchError, merge
 from staticgraph.tracing.places import Place, Snapshot, reachable
@@ -127,7 +127,12 @@ def branch(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], An
     outputs = dict(zip(leaves, _record_cond(condition, blocks, leaves)))
     for place, build in builders:
         place.write(build(lambda leaf: leaf.wrap(outputs[leaf])))
-    return build_result(lambda leaf: leaf.wrap(outputs[leaf]))
+    result = build_result(lambda leaf: leaf.wrap(outputs[leaf]))
+    in_use = {id(place.holder) for place in reachable([if_true, if_false])} if ends[0].joins else ()
+    for joined, original in ends[0].joins:
+        if id(original) in in_use:  # a later write to either would not reach the other
+            context.conversion.frozen += [(item, contents_of(item), user_source()) for item in (joined, original)]
+    return result
 
 
 def _record_cond(condition: Any, blocks: Sequence[Block], leaves: Sequence[Leaf]) -> list[Any]:

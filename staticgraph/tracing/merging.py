@@ -26,8 +26,12 @@ class MismatchError(Exception):
 
 
 def is_integer(item: Any) -> bool:
-    """Whether it is a Python int, or stands for one."""
+    """Whether it is a Python int or bool, or stands for one."""
     return isinstance(item, int | Dim) or (isinstance(item, Value) and item in context.conversion.integers)
+
+
+def is_flag(item: Any) -> bool:
+    return isinstance(item, bool) or (isinstance(item, Value) and item.dtype is bool_ and is_integer(item))
 
 
 def is_number(item: Any) -> bool:
@@ -54,10 +58,10 @@ class Leaf:
         typed = [side for side in known if not is_number(side)]
         self.is_weak = not typed
         if self.is_weak:
-            dtypes = [bool_ if isinstance(x, bool) else int64 if is_integer(x) else float64 for x in known]
+            dtypes = [bool_ if is_flag(x) else int64 if is_integer(x) else float64 for x in known]
             self.spec = Spec((), common_dtype(dtypes[0], dtypes[-1]))
             return
-        dtype = result_dtype(*(0 if is_integer(side) and not isinstance(side, bool) else side for side in known))
+        dtype = result_dtype(*(0 if is_integer(side) and not is_flag(side) else side for side in known))
         self.spec = Spec(typed[0].shape, dtype)
         if len(typed) == 2 and not (dims.shapes_may_equal(a.shape, b.shape) and _dtypes_agree(a, b)):
             raise MismatchError(describe(a), describe(b))
@@ -71,7 +75,7 @@ class Leaf:
         return spread(value, self.spec.shape) if is_number(item) else value
 
     def wrap(self, variable: Any) -> Any:
-        if self.is_weak and self.spec.dtype is int64:
+        if self.is_weak and self.spec.dtype is not float64:
             context.conversion.integers.add(variable)
         return RealDim("assign", variable) if self.is_weak and self.spec.dtype is float64 else variable
 
@@ -91,7 +95,14 @@ def merge(a: Any, b: Any, first: Snapshot, second: Snapshot) -> tuple[list[Leaf]
         raise MismatchError(describe(a), describe(b))
     model = b if a is ANYTHING else a
     if isinstance(model, list | tuple | dict):
-        return _merge_containers(model, first.items_of(a), second.items_of(b), first, second)
+        leaves, build = _merge_containers(model, first.items_of(a), second.items_of(b), first, second)
+
+        def join(stand_in: Callable[[Leaf], Any]) -> Any:
+            joined = build(stand_in)
+            first.joins += [(joined, side) for side in (a, b) if id(side) in first.contents]
+            return joined
+
+        return leaves, join
     if (a is ANYTHING or b is ANYTHING) and not isinstance(model, Value | RealDim):
         return [], lambda _: model
     leaf = Leaf(a, b)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph.errors import UnsupportedError
 from staticgraph.ir.value import Value
 from staticgraph.nn.layer import Layer
 from staticgraph.tracing.assumptions import MISSING, cell_value, global_names, is_same, is_users
@@ -20,9 +22,14 @@ class Place(NamedTuple):
 
     holder: Any  # a cell, a module's globals, or the container
     name: str
-    kind: str  # "variable", "global" or "contents"
+    kind: str  # "variable", "global", "contents" or "position", which is an iterator's
 
     def read(self) -> Any:
+        if self.kind == "position":
+            frame = getattr(self.holder, "gi_frame", None)
+            if frame is not None:
+                return (frame.f_lasti, *frame.f_locals.values())
+            return (operator.length_hint(self.holder), repr(self.holder))
         if self.kind == "contents":
             holder = self.holder
             if isinstance(holder, np.ndarray):
@@ -32,6 +39,8 @@ class Place(NamedTuple):
 
     def write(self, value: Any) -> None:
         holder = self.holder
+        if self.kind == "position":
+            raise UnsupportedError(f"to_static: the iterator {self.name!r} cannot advance where a Tensor decides")
         if self.kind == "variable":
             holder.cell_contents = value
             if value is MISSING:
@@ -85,6 +94,8 @@ def reachable(functions: Iterable[Any]) -> list[Place]:
                 if is_users(kind.__module__)
                 for method in vars(kind).values()
             ]
+        elif isinstance(item, Iterator):
+            places[id(item)] = Place(item, name, "position")
         elif "__wrapped__" in getattr(item, "__dict__", ()):
             pending.append((item.__wrapped__, name))
     return list(places.values())
@@ -105,6 +116,7 @@ class Snapshot:
     def __init__(self, places: list[Place]) -> None:
         self.places, self.values = places, [place.read() for place in places]
         self.contents = {id(p.holder): value for p, value in zip(places, self.values) if p.kind == "contents"}
+        self.joins: list[tuple[Any, Any]] = []  # (a new container, an older one that it may stand for)
 
     def restore(self) -> None:
         for place, value in zip(self.places, self.values):

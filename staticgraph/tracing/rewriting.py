@@ -76,6 +76,10 @@ def _delayed(node: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Lambda(_arguments(), node), node)
 
 
+def _is_bool(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, bool)
+
+
 def _binds(*nodes: ast.AST) -> bool:
     return any(isinstance(node, ast.NamedExpr) for node in own_nodes(*nodes))
 
@@ -202,7 +206,12 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         self.generic_visit(node)
-        return _call("not_", node, node.operand) if isinstance(node.op, ast.Not) else node
+        name = {ast.Not: "not_", ast.USub: "negative"}.get(type(node.op))
+        return _call(name, node, node.operand) if name else node
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> Any:
+        node.body = [ast.copy_location(ast.Expr(_call("handling", node)), node), *self.statements(node.body)]
+        return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         self.generic_visit(node)
@@ -222,6 +231,9 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
             node.left = _call("member", node, node.left)
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot) and _is_bool(node.comparators[0]):
+            same = _call("is_", node, node.left, node.comparators[0])
+            return same if isinstance(node.ops[0], ast.Is) else _call("not_", node, same)
         names = [_COMPARISONS.get(type(op)) for op in node.ops]
         if None in names or _binds(*node.comparators[1:]):
             return node

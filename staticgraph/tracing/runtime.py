@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from staticgraph.eager.tensor import with_item
-from staticgraph.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from staticgraph.eager.tensor import Tensor, with_item
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.ir.context import context
 from staticgraph.ir.dims import Dim, RealDim
 from staticgraph.ir.dtypes import bool_, float64, int64
@@ -19,7 +19,7 @@ from staticgraph.ir.value import Value
 from staticgraph.ops.gathering import REQUIRE
 from staticgraph.ops.operands import as_value
 from staticgraph.tracing import flow
-from staticgraph.tracing.merging import is_integer, is_number
+from staticgraph.tracing.merging import is_flag, is_integer, is_number
 
 Block = Callable[[], Any]
 _MAX_UNROLLED_TURNS = 32  # of a range that a Tensor may break out of
@@ -28,6 +28,7 @@ _REAL_FUNCTIONS = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power",
     "floordiv": "floor_divide", "mod": "remainder",
 }  # fmt: skip
+_LOOKUPS = ("get", "pop", "setdefault", "add", "discard")
 index = np.s_
 
 
@@ -55,7 +56,7 @@ if_ = choose
 
 
 def not_(value: Any) -> Any:
-    return ~flow.truth(value) if _is_traced(value) else not value
+    return _integer(~flow.truth(value)) if _is_traced(value) else not value
 
 
 def _short_circuit(goes_on_if: bool, first: Any, rest: tuple[Block, ...]) -> Any:
@@ -71,8 +72,8 @@ def _short_circuit(goes_on_if: bool, first: Any, rest: tuple[Block, ...]) -> Any
         value = go_on()
         return flow.truth(value) if isinstance(value, Value) and value.dtype is bool_ else value
 
-    is_flag = isinstance(first, Value) and first.dtype is bool_
-    blocks = (as_truth, lambda: not goes_on_if) if is_flag else (go_on, lambda: first)
+    is_bool = isinstance(first, Value) and first.dtype is bool_
+    blocks = (as_truth, lambda: not goes_on_if) if is_bool else (go_on, lambda: first)
     return flow.branch(first, *(blocks if goes_on_if else blocks[::-1]))
 
 
@@ -102,8 +103,8 @@ def _compare(a: Any, name: str, b: Any) -> Any:
         and not (type(a) is Dim is type(b) and a == b)
     ):
         dtype = int64 if is_integer(a) and is_integer(b) else float64
-        a, b = as_value(a, dtype), as_value(b, dtype)
-    elif type(a) is Dim is type(b):
+        return _integer(getattr(operator, name)(as_value(a, dtype), as_value(b, dtype)))
+    if type(a) is Dim is type(b):
         a = b = 0
     return getattr(operator, name)(a, b)
 
@@ -115,8 +116,25 @@ def compare(a: Any, name: str, b: Any, *rest: Any) -> Any:
 
 def member(item: Any) -> Any:
     if _is_traced(item) and is_number(item):
-        raise UnsupportedError("to_static: `in` cannot look for a number that only a run knows; use == and `or`")
+        raise UnsupportedError("to_static: a number that only a run knows cannot be looked up; use == and `if`")
     return item
+
+
+def is_(item: Any, flag: bool) -> Any:
+    if _is_traced(item) and is_flag(item):
+        return item if flag else not_(item)
+    return item is flag
+
+
+def negative(item: Any) -> Any:
+    return arithmetic("mul", item, -1) if _is_traced(item) and is_number(item) else -item
+
+
+def handling() -> None:
+    """An `except` clause may not turn what cannot be traced into a branch that is always taken."""
+    error = sys.exception()
+    if context.conversion is not None and isinstance(error, InvalidTypeError | InvalidStateError | UnsupportedError):
+        context.conversion.failure = context.conversion.failure or error
 
 
 def asserted(condition: Any) -> Any:
@@ -135,7 +153,7 @@ def arithmetic(name: str, a: Any, b: Any) -> Any:
         elif plain == "truediv" or not (is_integer(a) and is_integer(b)):
             return RealDim(_REAL_FUNCTIONS[plain], a, b)
         elif isinstance(a, Value) or isinstance(b, Value):
-            return _integer(getattr(operator, plain)(a, b))
+            return _integer(getattr(operator, plain)(as_value(a, int64), as_value(b, int64)))
     return getattr(operator, name)(a, b)
 
 
@@ -147,7 +165,7 @@ def _integer(variable: Any) -> Any:
 def set_item(value: Any, target: Any, key: Any, operation: str | None) -> Any:
     value = value if operation is None else arithmetic(operation, target[key], value)
     if type(target) is not Variable:
-        target[key] = value
+        target[member(key) if isinstance(target, dict) else key] = value
         return target
     if target.kind == "data" or _is_aliased(target):
         raise UnsupportedError(
@@ -172,7 +190,27 @@ def _is_aliased(target: Variable) -> bool:
     return len(names) > 1
 
 
-def len_(item: Any) -> Any:
+def for_builtin(function: Any) -> Any:
+    """What to call in the place of a builtin that would take a traced value for some other object."""
+    if isinstance(getattr(function, "__self__", None), dict | set) and function.__name__ in _LOOKUPS:
+        return lambda *args: function(*map(member, args[:1]), *args[1:])
+    return {range: _range, len: _len, abs: _abs, isinstance: _isinstance}.get(function, function)
+
+
+def _isinstance(item: Any, kinds: Any) -> bool:
+    if not _is_traced(item):
+        return isinstance(item, kinds)
+    kind = bool if is_flag(item) else int if is_integer(item) else float if is_number(item) else Tensor
+    return isinstance(item, kinds) or issubclass(kind, kinds)
+
+
+def _abs(item: Any) -> Any:
+    if not (_is_traced(item) and is_number(item)):
+        return abs(item)
+    return _integer(abs(as_value(item, int64))) if is_integer(item) else RealDim("abs", item)
+
+
+def _len(item: Any) -> Any:
     return item.shape[0] if isinstance(item, Value) and item.shape else len(item)
 
 
@@ -185,7 +223,7 @@ class TracedRange(NamedTuple):
         raise UnsupportedError("to_static: a range of a Tensor can only be the subject of a `for` statement")
 
 
-def range_(*bounds: Any) -> Any:
+def _range(*bounds: Any) -> Any:
     if not any(map(_is_traced, bounds)):
         return range(*bounds)
     for bound in bounds:

@@ -16,6 +16,8 @@ from staticgraph.eager.tensor import Tensor
 from staticgraph.executor import Executor, Scope
 from staticgraph.executor.arrays import ALIGNMENT, aligned_copy
 from staticgraph.ir.context import context, entering
+from staticgraph.ir.dims import RealDim
+from staticgraph.ir.dtypes import float64
 from staticgraph.ir.graph import Variable
 from staticgraph.ops.apply import localize
 from staticgraph.ops.elementwise import ASSIGN
@@ -79,7 +81,7 @@ class Traced:
             self.feed_names += DRAWS
 
     def _fetchable(self, leaf: Any) -> Variable:
-        variable = localize(as_value(leaf), self.program.global_block())
+        variable = localize(as_value(leaf, float64 if isinstance(leaf, RealDim) else None), self.program.global_block())
         return ASSIGN(variable) if variable.primary.op is None else variable
 
     @functools.cached_property
