@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from staticgraph.passes.lowering import Step
 
 ALARM = "check_nan met a NaN or an inf"
 _MIN_REHEARSED_SIZE = 1 << 15
+_MIN_ROW = 128
 
 # An op in neither table is taken to be able both to make non-finite values and to lose them.
 _PASSES_ON = frozenset(
@@ -190,7 +192,9 @@ def _rehearse(block: Block, tail: Sequence[Op], chosen: set[Variable], habits: M
         for shape, alike in itertools.groupby(conditions, lambda condition: condition.shape):
             holds = functools.reduce(LOGICAL_AND, alike)
             faults = WHERE(holds, _number(0, float32), _number(1, float32))
-            verdicts.append(MAX(faults, axis=tuple(range(len(shape))), keepdims=False))
+            if math.prod(shape[1:]) >= _MIN_ROW:  # threads share out rows, but not one reduction
+                faults = MAX(faults, axis=tuple(range(1, len(shape))), keepdims=False)
+            verdicts.append(MAX(faults, axis=tuple(range(faults.ndim)), keepdims=False))
         is_sound = EQUAL(functools.reduce(MAXIMUM, verdicts), _number(0, float32))
         is_sound = REQUIRE(is_sound, is_sound, message=ALARM)
     waiting: dict[Variable, Variable] = {}

@@ -100,16 +100,18 @@ def test_only_the_branch_that_runs(exe, main):
     assert failure(exe, main, {x: 0}, [y], line) == "-inf in log, HERE; its input was 0"
 
 
-@pytest.mark.parametrize("size", [2, 40_001])  # a large update is checked apart from where it is stored
+@pytest.mark.parametrize("shape", [[2], [40_001], [201, 199]])  # large updates are checked in another way
 @pytest.mark.parametrize(("optimizer", "rate", "move"), [("SGD", 1e20, -2e20), ("Adam", 0.5, -0.5)])
-def test_optimizer_update(exe, main, optimizer, rate, move, size):
-    x, w = sg.data("x", [size]), sg.create_parameter([size], initializer=0.0)
+def test_optimizer_update(exe, main, optimizer, rate, move, shape):
+    x, w = sg.data("x", shape), sg.create_parameter(shape, initializer=0.0)
     loss = sg.sum(w * x)
     _, line = getattr(sg.optimizer, optimizer)(rate).minimize(loss), here()
     exe.run(main.startup)
-    message = failure(exe, main, {x: [1] * (size - 1) + [1e30]}, [], line)
+    feed = np.ones(shape)
+    feed.flat[-1] = 1e30
+    message = failure(exe, main, {x: feed}, [], line)
     assert "inf in the optimizer's " in message and "1e+30" in message
-    exe.run(main, {x: np.full(size, 2)})
+    exe.run(main, {x: np.full(shape, 2)})
     np.testing.assert_allclose(exe.scope[w], move, rtol=1e-5)
 
 
