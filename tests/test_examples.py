@@ -9,7 +9,7 @@ import pytest
 from staticgraph.ir.seeds import Seeds
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-# These download a model or need mpiexec, and have tests of their own.
+# These download a model, and have tests of their own.
 SKIPPED = {"finetune_minilm.py", "gpt2_generate.py"}
 
 
