@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from staticgraph.executor.native.layout import Layout, compose, covers_once, cuts, identity, layout_of, nest
+from staticgraph.executor.native.layout import Layout, compose, covers_once, cuts, identity, layout_of, nest, repeated
 from staticgraph.executor.native.maths import POINTWISE
 from staticgraph.executor.native.nodes import CHECKS, GENERATED, REDUCTIONS, RUNNING, Node
 from staticgraph.executor.native.region import Region
@@ -20,6 +20,8 @@ _ROOTS_ONLY = frozenset({*RUNNING, "scatter"})
 _MAX_VALUES = 160
 _MAX_STREAMS = 24
 _MAX_RECOMPUTE_COST = 4
+_MAX_UNCACHED_RECOMPUTE_COST = 32
+_UNCACHED_BYTES = 64 << 10  # from which a value kept for a much later kernel has probably left the cache by then
 _MAX_ROW = 1 << 15  # beyond this a row is no longer in cache for a second pass
 _SIBLINGS_TRIED = 4
 
@@ -148,6 +150,36 @@ class Group:
         self.require(node.sources)
         return True
 
+    def take_recomputed(self, node: Node) -> None:
+        """Compute the node again here, if it follows cheaply from what this group loads anyway."""
+        reads = self.loads.get(node, ())
+        if len(reads) != 1 or len(self.operands) >= _MAX_VALUES:
+            return
+        budget = _MAX_RECOMPUTE_COST if node.buffer.size < _UNCACHED_BYTES else _MAX_UNCACHED_RECOMPUTE_COST
+        operands: dict[Access, list[Access]] = {}
+        pending, scalars = [(node, *reads)], []
+        while pending:
+            current, layout = access = pending.pop()
+            if access in operands or access in self.operands:
+                continue
+            if current is not node and layout in self.loads.get(current, ()):
+                continue
+            if current.size == 1 and current is not node and current.op != "literal":
+                scalars.append(access)
+                continue
+            budget -= cost_of(current.op)
+            if budget < 0 or (current.op not in POINTWISE and current.op != "literal"):
+                return
+            if not all(view.is_whole or view.node.size == 1 for view in current.inputs):
+                return
+            operands[access] = [(x, layout if x.size > 1 else repeated(self.size)) for x, _ in current.inputs]
+            pending += operands[access]
+        self.operands.update(operands)
+        del self.loads[node], node.readers[self]
+        for source, read in scalars:
+            self.loads.setdefault(source, set()).add(read)
+            source.readers[self] = None
+
     def take_sibling(self, node: Node) -> bool:
         """Compute the node here too, because it reads something just as this group does."""
         if self.root.op in _ROOTS_ONLY or node.op in CHECKS or node.size * (node.inner or 1) != self.size:
@@ -258,6 +290,9 @@ def fuse(region: Region) -> list[Group]:
         if node.op == "input" or not (node.readers or node in results):
             continue
         group = min(node.readers, key=lambda reader: reader.time, default=None)
+        if len(node.readers) > 1 and not node.is_stored and node.op in POINTWISE and node.size > 1:
+            for reader in [reader for reader in node.readers if reader is not group]:
+                reader.take_recomputed(node)
         if group is None or not group.take_producer(node):
             before = len(nodes) if group is None else group.time
             group = _join_sibling(node, before) if node.op in FUSIBLE and node.op not in _ROOTS_ONLY else None
