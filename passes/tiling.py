@@ -29,6 +29,7 @@ from staticgraph.passes.splitting import SUMMED, Split, agrees, attrs_of_part, s
 TILES = OpDef("tiles", "control", has_many_outputs=True)
 
 _TILE_BYTES = 1 << 20  # of activations, so that those alive together fit a second-level cache
+_MAX_IMBALANCE = 0.1
 _MIN_FLOPS = 2_000_000
 _MAX_FLOAT32_TILES = 64  # in one running sum
 _SEARCH_BUDGET = 20  # visits per op, which keeps the pass linear
@@ -119,11 +120,11 @@ class _Run:
         most = min(row_bytes // shared_bytes, self.units)
         if products < 2 or flops < _MIN_FLOPS or most < threads:
             return 0
-        best = max(1, min(-(-row_bytes // _TILE_BYTES), most) // threads)
-        near = sorted(
-            range(-(-best // 2), min(2 * best, self.units // threads) + 1), key=lambda n: abs(math.log(n / best))
-        )
-        count = threads * next((n for n in near if self.units % (n * threads) == 0), best)
+        best = threads * max(1, min(-(-row_bytes // _TILE_BYTES), most) // threads)
+        # Rows left over need a second body, so a count near the best that leaves none is better still.
+        near = range(max(threads, best // 2), min(2 * best, self.units) + 1)
+        exact = [n for n in near if self.units % n == 0 and -n % threads <= n * _MAX_IMBALANCE]
+        count = min(exact, key=lambda n: (n % threads > 0, abs(math.log(n / best))), default=best)
         return count if count > 1 else 0
 
     def is_output(self, value: Variable) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 
 from staticgraph.executor.native import instructions as ins
 from staticgraph.executor.native import jit, machine
+from staticgraph.executor.native.describe import Loop
 from staticgraph.executor.native.emit import generate_loop
-from staticgraph.executor.native.loop_ir import Loop
 from staticgraph.executor.native.matmul import Routine, plan_product
 from staticgraph.executor.native.nodes import Buffer, Node
 from staticgraph.executor.native.region import Region
@@ -138,7 +138,7 @@ class Assembler:
             kernel,
             {i: (node.op, dict(node.attrs), node.origin) for i, node in loop.checks.items()},
         )
-        tasks = -(-loop.extent // kernel.lanes) if kernel.axis == 0 else loop.extent
+        tasks = -(-loop.extents[0] // kernel.lanes) if kernel.axis == 0 else loop.extents[0]
         shares = 1 if task.node.op == "scatter" else min(threads, loop.work // _WORK_PER_SHARE)
         self.call(jit.load(generate_loop, self.target, kernel), site, tasks, shares, _loop_arguments(loop))
 
@@ -269,7 +269,10 @@ def _element(node: Node, index: int) -> Address:
 
 
 def _loop_arguments(loop: Loop) -> list[Address]:
-    return [(ins.ZERO, loop.extent), *(_moved(buffer, offset) for buffer, offset in loop.arguments)]
+    return [
+        *((ins.ZERO, extent) for extent in loop.extents),
+        *(_moved(buffer, offset) for buffer, offset in loop.arguments),
+    ]
 
 
 def _flops(task: Task) -> int:

@@ -1,7 +1,7 @@
 """LLVM for a loop kernel: explicit vectors, masked tails, and each value in the outermost loop it can be in.
 
-A kernel is `i32 f(arguments, begin, end, scratch)`. `arguments` holds the first loop's size and then pointers;
-`begin` and `end` count that loop's steps. It returns 0, or one more than the number of the check that failed,
+A kernel is `i32 f(arguments, begin, end, scratch)`. `arguments` holds the first and last loops' sizes, then pointers;
+`begin` and `end` count the first loop's steps. It returns 0, or one more than the number of the check that failed,
 with the offending index in `scratch`. An epilogue has the signature that the matmul calls.
 """
 
@@ -14,10 +14,11 @@ from typing import Any
 
 from staticgraph.executor.native.fusion import cost_of
 from staticgraph.executor.native.llvm import F64, I1, I8, I32, I64, PTR, VOID, Cell, Function, Type, Val
-from staticgraph.executor.native.loop_ir import MAX_FLOAT32_TERMS, Kernel, Store, Value, dependencies
+from staticgraph.executor.native.loop_ir import Kernel, Store, Value, dependencies
 from staticgraph.executor.native.maths import POINTWISE, element_type
 from staticgraph.executor.native.nodes import REDUCTIONS, RUNNING
 from staticgraph.executor.native.target import Target
+from staticgraph.executor.native.vectorize import MAX_UNROLLED_STEPS
 
 _COMBINE = {
     "sum": "add",
@@ -27,7 +28,6 @@ _COMBINE = {
     "max": "maximum",
     "min": "minimum",
 }
-_MAX_UNROLLED_STEPS = 4
 _MAX_KEPT_ROW = 4096
 _COSTLY = 10
 
@@ -49,7 +49,7 @@ class _Point:
 class _Emitter:
     def __init__(self, target: Target, kernel: Kernel) -> None:
         self.kernel, self.values = kernel, kernel.values
-        self.masks = dependencies(kernel.values, len(kernel.sizes), kernel.outer)
+        self.masks = dependencies(kernel)
         self.stages: list[int] = []  # how many passes over the inner loops must come before each value
         for value in kernel.values:
             self.stages.append(max((self.stages[i] for i in value.operands), default=0) + (value.op in REDUCTIONS))
@@ -65,8 +65,10 @@ class _Emitter:
             if kernel.axis == 0 and kernel.lanes > 1:
                 begin, end = begin * kernel.lanes, fn.intrinsic("smin", end * kernel.lanes, fn.word(arguments, 0))
             self.bounds = {0: (begin, end)}
+            if len(kernel.sizes) > 1 and kernel.sizes[-1] == 0:
+                self.bounds[len(kernel.sizes) - 1] = (fn.const(I64, 0), fn.word(arguments, 1))
         count = 1 + max([value.argument for value in kernel.values] + [store.argument for store in kernel.stores])
-        self.pointers = [fn.word(arguments, 1 + i, PTR) for i in range(count)]
+        self.pointers = [fn.word(arguments, 2 + i, PTR) for i in range(count)]
         self.outer_loops(_Point((), None, {}))
 
     # Loops
@@ -144,7 +146,9 @@ class _Emitter:
             for i in range(kernel.outer, len(kernel.sizes))
         ]
         steps = math.prod(map(len, ranges))
-        if steps > 1 and (steps > _MAX_UNROLLED_STEPS or steps * len(self.values) * kernel.lanes > 64 * 40):
+        if steps != 1 and (
+            steps == 0 or steps > MAX_UNROLLED_STEPS or steps * len(self.values) * kernel.lanes > 64 * 40
+        ):
             return []
         points = []
         for indices in itertools.product(*ranges):
@@ -157,7 +161,11 @@ class _Emitter:
     def rows_to_keep(self, stage: int) -> dict[int, Val]:
         """Stack space for the costly values of this pass that a later one needs again."""
         kernel = self.kernel
-        if len(kernel.sizes) != kernel.outer + 1 or kernel.axis < kernel.outer or kernel.sizes[-1] > _MAX_KEPT_ROW:
+        if (
+            len(kernel.sizes) != kernel.outer + 1
+            or kernel.axis < kernel.outer
+            or not 0 < kernel.sizes[-1] <= _MAX_KEPT_ROW
+        ):
             return {}
         pending = [i for i, value in enumerate(self.values) if self.stages[i] - (value.op in REDUCTIONS) > stage]
         seen, kept = set(pending), {}
@@ -175,8 +183,7 @@ class _Emitter:
 
     def identity(self, i: int) -> Val:
         kernel, op, type = self.kernel, _COMBINE[self.values[i].op], self.type(i)
-        terms = math.prod(kernel.sizes[kernel.outer :]) // (kernel.lanes if kernel.axis >= kernel.outer else 1)
-        if op == "add" and type.is_float and (terms > MAX_FLOAT32_TERMS or self.values[i].op == "cumsum"):
+        if op == "add" and type.is_float and (kernel.has_long_sums or self.values[i].op == "cumsum"):
             type = F64
         greatest = math.inf if type.is_float else 1 if type == I1 else 2 ** (type.bits - 1) - 1
         least = -math.inf if type.is_float else 0 if type == I1 else -greatest - 1

@@ -5,8 +5,8 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 
+from staticgraph.executor.native.describe import Loop, describe
 from staticgraph.executor.native.fusion import FUSIBLE, Group, fuse
-from staticgraph.executor.native.loop_ir import Loop, describe
 from staticgraph.executor.native.memory import place_buffers
 from staticgraph.executor.native.nodes import CHECKS, Buffer
 from staticgraph.executor.native.region import Region
