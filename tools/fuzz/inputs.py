@@ -1,0 +1,106 @@
+"""What a script's `inputs` is: the source of its feeds, state and gradients, in a program or eagerly."""
+
+import functools
+
+import numpy as np
+
+import staticgraph as sg
+
+_SPECIAL_FLOATS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 0.0, -0.0, 1, -1, 1, 2, 0.5]
+
+
+def contents(seed, shape, dtype, kind, scale=1):
+    """Whole numbers make arithmetic exact and ties common. Special values come dense, or too few to flood a sum."""
+    rng = np.random.default_rng(seed)
+    if dtype == "bool":
+        return np.asarray(rng.random(shape) < 0.5)
+    if dtype.startswith("int"):
+        array, special = rng.integers(-40, 41, shape), [0, -1, 1, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    elif kind == "whole":
+        array = rng.integers(-3, 4, shape)
+    else:
+        array, special = scale * rng.standard_normal(shape), _SPECIAL_FLOATS
+    if kind == "special":
+        share = rng.choice([0.6, min(0.3, 4 / max(np.size(array), 1))])
+        array = np.where(rng.random(shape) < share, rng.choice(special, shape), array)
+    return np.asarray(array).astype(dtype)
+
+
+@functools.cache
+def _doubling():
+    return sg.custom_op("fuzz_double", lambda x: x + x, backward=lambda inputs, outputs, grads: [2 * grads[0]])
+
+
+class Recorded:
+    """With `is_dynamic`, some dims of the feeds are declared to have any size."""
+
+    def __init__(self, is_dynamic=False):
+        self.is_dynamic, self.has_python_op = is_dynamic, False
+        self.feeds, self.initial, self.bad_feeds = {}, {}, {}
+
+    def feed(self, seed, shape, dtype, *kind, **scale):
+        self.feeds[f"x{seed}"] = contents(seed, shape, dtype, *kind, **scale)
+        if self.is_dynamic:
+            shape = [(size, None, f"n{size}")[(seed + axis) % 3] for axis, size in enumerate(shape)]
+        return sg.data(f"x{seed}", shape, dtype)
+
+    def state(self, seed, shape, dtype, *kind, **scale):
+        self.initial[f"w{seed}"] = contents(seed, shape, dtype, *kind, **scale)
+        return sg.create_parameter(shape, dtype, f"w{seed}", initializer=0)
+
+    def constant(self, *description, **scale):
+        return sg.constant(contents(*description, **scale))
+
+    def update(self, slot, value):
+        sg.assign(value, output=slot)
+        return slot
+
+    def gradients(self, target, leaves):
+        return sg.gradients(target, leaves, unconnected="zero")
+
+    def doubled_in_python(self, x):
+        self.has_python_op = True
+        return _doubling()(x)
+
+    def failing_at_first(self):
+        """A last op that fails in an extra run before the others, which must leave no trace."""
+        self.feeds["index"], self.bad_feeds["index"] = np.array(1), np.array(3)
+        return sg.take(sg.constant([1.0, 2.0, 3.0]), sg.data("index", [], "int64"))
+
+
+class Eager:
+    def __init__(self, state):
+        self.state_arrays, self._names = state, {}
+
+    def feed(self, *description, **scale):
+        return self._leaf(contents(*description, **scale))
+
+    def state(self, seed, *description, **scale):
+        return self._slot(f"w{seed}")
+
+    def constant(self, *description, **scale):
+        return sg.to_tensor(contents(*description, **scale))
+
+    def update(self, slot, value):
+        self.state_arrays[self._names[slot]] = value.numpy()
+        return self._slot(self._names[slot])
+
+    def gradients(self, target, leaves):
+        grads = [None] * len(leaves)
+        if not target.stop_gradient:
+            grads = sg.grad(sg.sum(target), leaves, create_graph=True, allow_unused=True)
+        return [sg.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(leaves, grads)]
+
+    def doubled_in_python(self, x):
+        return _doubling()(x)
+
+    def failing_at_first(self):
+        return sg.to_tensor(2.0)
+
+    def _leaf(self, array):
+        return sg.to_tensor(array, array.dtype, stop_gradient=array.dtype.kind != "f")
+
+    def _slot(self, name):
+        tensor = self._leaf(self.state_arrays[name])
+        self._names[tensor] = name
+        return tensor

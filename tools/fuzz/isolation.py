@@ -1,0 +1,77 @@
+"""Checking scripts in a child process, so that a crash or a hang is one more result."""
+
+import multiprocessing
+import signal
+import traceback
+from collections import Counter
+from typing import NamedTuple
+
+from fuzz.compare import Mismatch, check
+from fuzz.generate import generate
+
+_SCRIPTS_PER_CHILD = 1000
+
+
+class Outcome(NamedTuple):
+    kind: str = ""  # of failure; shrinking keeps it the same
+    detail: str = ""
+    counts: Counter = Counter()
+
+
+def _outcome(job):
+    try:
+        script = generate(job) if isinstance(job, int) else job
+        return Outcome(counts=check(script.function(), script.settings))
+    except Mismatch as mismatch:
+        return Outcome(f"mismatch ({str(mismatch).partition(':')[0]})", str(mismatch))
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1].name
+        return Outcome(f"{type(error).__name__} in {place}", traceback.format_exc(limit=-6))
+
+
+def _serve(connection, parents_end):
+    parents_end.close()
+    while True:
+        try:
+            connection.send(_outcome(connection.recv()))
+        except (EOFError, BrokenPipeError):
+            return
+
+
+class Isolated:
+    """Call it with a seed or a script."""
+
+    def __init__(self, timeout):
+        self.timeout, self.child, self.served = timeout, None, 0
+
+    def __call__(self, job):
+        if self.child is None:
+            context = multiprocessing.get_context("fork")
+            self.connection, theirs = context.Pipe()
+            self.child, self.served = context.Process(target=_serve, args=(theirs, self.connection), daemon=True), 0
+            self.child.start()
+            theirs.close()
+        try:
+            self.connection.send(job)
+            if not self.connection.poll(self.timeout):
+                self.close()
+                return Outcome("hang", f"no result in {self.timeout} s")
+            outcome = self.connection.recv()
+        except (EOFError, OSError):
+            self.child.join()
+            code = self.close()
+            return Outcome("crash", signal.Signals(-code).name if code < 0 else f"exit code {code}")
+        self.served += 1
+        if outcome.kind or self.served == _SCRIPTS_PER_CHILD:  # a fault may have damaged the child's memory
+            self.close()
+        return outcome
+
+    def close(self):
+        """End the child, and return its exit code."""
+        child, self.child = self.child, None
+        if child is None:
+            return None
+        child.kill()
+        child.join()
+        self.connection.close()
+        return child.exitcode

@@ -1,0 +1,156 @@
+"""How far rounding can move each element of a result, by Monte Carlo arithmetic (Parker, 1997).
+
+The reference is run again with each inexact op's result moved by about the error that an implementation may make.
+Cancellation, ill-conditioning and flipped comparisons then show in just the elements that they affect.
+"""
+
+import math
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from staticgraph.executor.interpreter import Interpreter
+
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt"}
+_FUNCTIONS = set(
+    "exp expm1 log log1p log2 power sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh erf sigmoid softplus".split()
+)
+_ULPS = {**dict.fromkeys(_ARITHMETIC, 1), **dict.fromkeys(_FUNCTIONS, 4), "bessel_i": 16}
+_SUMS = {"sum", "cumsum", "matmul", "scatter"}
+_PRODUCTS = {"prod", "cumprod"}
+_ANY_ZERO = {"sum", "matmul", "scatter", "max", "min", "maximum", "minimum"}  # whose zeros may have either sign
+_MAX_SAMPLES = 60
+_MARGIN = 2  # on the largest deviation seen
+_CLOSE_ULPS = 4
+_NOISE = np.random.default_rng(0).uniform(-2, 2, 1 << 18).astype("float32")
+
+
+def _is_short(x):
+    """Whether it has so few digits that sums and products of such numbers are exact."""
+    return (x * 8 == np.rint(x * 8)) & (np.abs(x) < 2**17)
+
+
+def _error_bound(op, operands, result):
+    """In units of the dtype's epsilon, for each element."""
+    if op.type in _ULPS:
+        bound = _ULPS[op.type] * np.abs(result)
+        if op.type in _ARITHMETIC and (is_exact := _is_short(result)).any():
+            for operand in operands:
+                is_exact = is_exact & _is_short(operand)
+            bound = np.where(is_exact, 0, bound)
+        return bound
+    terms = operands[0].shape[op.attrs["axis"]] if op.type.startswith("cum") else operands[0].size / result.size
+    if op.type in _PRODUCTS:
+        return math.sqrt(terms) * np.abs(result)
+    if op.type == "scatter" and not op.attrs["accumulate"]:
+        return 0
+    if op.type in ("matmul", "scatter"):
+        terms = operands[0].shape[-1] if op.type == "matmul" else 1 + operands[1].size / result.size
+    # Any order of summing is right. Each partial sum is rounded, and those errors add like a random walk.
+    total = op.definition.compute(*(np.abs(x) if x.dtype.kind == "f" else x for x in operands), **op.attrs)
+    if _is_short(result).all() and all(_is_short(x).all() for x in [*operands, total]):
+        return 0
+    return total + math.sqrt(terms) * np.abs(result) / 2
+
+
+def _may_overflow(op, operands):
+    """Where finite numbers overflow on the way in some order of evaluation, and so leave anything at all."""
+    if op.type in ("divide", "sqrt"):
+        return False
+    sizes = [np.where(np.isfinite(x), np.abs(x), 0).astype(x.dtype) if x.dtype.kind == "f" else x for x in operands]
+    if op.type in _PRODUCTS:
+        sizes = [np.maximum(sizes[0], 1 / np.where(sizes[0] == 0, 1, sizes[0]))]
+    return np.isinf(op.definition.compute(*sizes, **op.attrs))
+
+
+@contextmanager
+def perturbed(seed):
+    """Odd seeds move all the elements of a result alike, as rounding does when they are equal."""
+    rng, evaluate = np.random.default_rng(seed), Interpreter.evaluate
+
+    def draw(shape):
+        size, start = math.prod(shape), rng.integers(_NOISE.size // 2)
+        if seed % 2 and seed > 2:
+            return _NOISE[start]
+        return (_NOISE[start:][:size] if size < _NOISE.size // 2 else np.resize(_NOISE[start:], size)).reshape(shape)
+
+    def noisy(interpreter, op, operands):
+        results = evaluate(interpreter, op, operands)
+        if op.blocks or results[0].dtype.kind != "f" or not results[0].size:
+            return results
+        result, limits = results[0], np.finfo(results[0].dtype)
+        if op.type in _ULPS or op.type in _SUMS or op.type in _PRODUCTS:
+            shift = _error_bound(op, operands, result) * limits.eps * draw(result.shape)
+            result = np.where(np.isfinite(shift) & (shift != 0), result + shift, result)
+            if seed % 4 == 0 and op.type not in _FUNCTIONS:
+                result = np.where(_may_overflow(op, operands), rng.choice([np.nan, 0, 1, limits.min]), result)
+        if op.type in _ANY_ZERO and seed > 2:
+            result = np.where(result == 0, np.copysign(0, draw(result.shape)), result)
+        return [np.asarray(result, limits.dtype), *results[1:]]
+
+    with mock.patch.object(Interpreter, "evaluate", noisy):
+        yield
+
+
+def _distance(a, b):
+    """Zero between equal bits or two NaNs, and the least there is between the two zeros."""
+    if a.dtype.kind != "f":
+        return np.where(a == b, 0, np.maximum(np.abs(a.astype("float64") - b), 1))
+    gap = np.abs(a.astype("float64") - b)
+    gap = np.where(a == b, (np.signbit(a) != np.signbit(b)) * 5e-324, np.where(np.isnan(gap), np.inf, gap))
+    return np.where(np.isnan(a) & np.isnan(b), 0, gap)
+
+
+class Reference:
+    """The expected arrays. `run()` computes them, and is called again only as often as a comparison needs."""
+
+    def __init__(self, run):
+        self.run, self.arrays, self.samples = run, run(), 0
+        self.spreads = [np.zeros(array.shape) for array in self.arrays]
+        self.counts = Counter()
+
+    def _sample(self):
+        self.samples += 1
+        with perturbed(self.samples):
+            arrays = self.run()
+        self.spreads = [np.maximum(s, _distance(a, b)) for s, a, b in zip(self.spreads, arrays, self.arrays)]
+
+    def first_difference(self, arrays):
+        """The number of the first array that rounding cannot explain and how it differs, or None."""
+        for i, (got, expected) in enumerate(zip(arrays, self.arrays, strict=True)):
+            if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+                return i, f"expected {expected.dtype}{list(expected.shape)}, got {got.dtype}{list(got.shape)}"
+            with np.errstate(all="ignore"):
+                wrong = self._unexplained(i, got)
+            if wrong.any():
+                at = tuple(np.argwhere(wrong)[0].tolist())
+                return i, (
+                    f"{wrong.sum()} of {wrong.size} elements differ; at {at} expected {expected[at]!r} "
+                    f"± {_MARGIN * self.spreads[i][at]:.3g}, got {got[at]!r}"
+                )
+        return None
+
+    def _unexplained(self, i, got):
+        expected = self.arrays[i]
+        distance, size = _distance(got, expected), np.abs(expected.astype("float64"))
+        is_far = distance > 0
+        self.counts["elements"] += got.size
+        self.counts["identical"] += got.size - int(is_far.sum())
+        if got.dtype.kind == "f":
+            limits = np.finfo(got.dtype)
+            is_close = (distance <= _CLOSE_ULPS * limits.eps * size + limits.tiny) & (got != expected)
+            is_far &= ~(is_close & np.isfinite(size))
+        while is_far.any():
+            spread = self.spreads[i]
+            has_no_digit = (spread >= size / 2) & (spread > 5e-324) & (np.isfinite(size) | np.isinf(spread))
+            # One that rounding alone can cancel to nothing can also be divided by, so it may be as large as it likes.
+            is_off = is_far & (distance > _MARGIN * spread)
+            wrong = is_off & ~(has_no_digit & ~np.isfinite(got))
+            if not wrong.any() or self.samples == _MAX_SAMPLES:
+                self.counts["estimated"] += int(is_far.sum())
+                self.counts["unstable"] += int((is_far & has_no_digit).sum())
+                return wrong
+            self._sample()
+        return is_far
