@@ -2,8 +2,8 @@
 
     python tools/bench_eager.py [steps] [memory] [chain]
 
-The eager step on `tiny` is compared with PyTorch's if that is installed. Contestants take turns, and each one's
-time is that of its fastest batch of steps, so the ratios hold on a busy machine too.
+The eager step on `tiny` is compared with PyTorch's if that is installed. Contestants take short turns, and
+the result is the median ratio of neighbouring turns, which holds up on a busy machine.
 """
 
 import argparse
@@ -82,11 +82,10 @@ def static(model):
     return lambda: float(exe.run(main, feed, [loss])[0])
 
 
-def eager(model, convert=lambda step: step):
+def training_step(model):
     p = parameters(model)
     optimizer = sg.optimizer.Adam(RATE, parameters=p.values())
 
-    @convert
     def step(x, y):
         loss = model.loss(p, x, y)
         loss.backward()
@@ -94,12 +93,23 @@ def eager(model, convert=lambda step: step):
         optimizer.clear_grad()
         return loss
 
+    return step
+
+
+def eager(model):
+    step = training_step(model)
     return lambda: step(*map(sg.to_tensor, model.batch)).item()
+
+
+def converted(model):
+    step = sg.to_static(training_step(model))
+    return lambda: step(*model.batch).item()  # fed the same arrays as the static program
 
 
 def pytorch(model):
     import torch
 
+    torch.set_num_threads(1)  # its fastest setting for a model this small
     p = {name: torch.tensor(a, requires_grad=True) for name, a in model.weights.items()}
     optimizer = torch.optim.Adam(p.values(), RATE, fused=True)
 
@@ -113,30 +123,33 @@ def pytorch(model):
     return step
 
 
+def fastest(step):
+    time.sleep(0.005)  # the other contestant's threads go idle
+    times = []
+    while len(times) < 2 or sum(times) < 0.02:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
 def race(name, steps, seconds):
     """Print the first contestant's time as a multiple of the second's."""
     for _ in range(3):
         first, second = (step() for step in steps.values())
         np.testing.assert_allclose(first, second, rtol=1e-4)
-    best, end = dict.fromkeys(steps, np.inf), time.perf_counter() + seconds
+    rounds, end = [], time.perf_counter() + seconds
     while time.perf_counter() < end:
-        for contestant, step in steps.items():
-            time.sleep(0.01)  # the other one's threads go idle
-            step()
-            start, count = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < 0.005:
-                step()
-                count += 1
-            best[contestant] = min(best[contestant], elapsed / count)
-    (a, first), (b, second) = best.items()
-    print(f"{name:5} {a} {1e3 * first:.3f} ms, {b} {1e3 * second:.3f} ms: {first / second:.2f} times")
+        rounds.append([fastest(step) for step in steps.values()])
+    times = ", ".join(f"{who} {1e3 * median:.3f} ms" for who, median in zip(steps, np.median(rounds, 0)))
+    print(f"{name:5} {times}: {np.median([a / b for a, b in rounds]):.2f} times")
 
 
 def steps(seconds):
     if importlib.util.find_spec("torch"):
         race("tiny", {"eager": eager(MODELS["tiny"]()), "PyTorch": pytorch(MODELS["tiny"]())}, seconds)
     for name, make in MODELS.items():
-        race(name, {"converted": eager(make(), sg.to_static), "static": static(make())}, seconds)
+        race(name, {"converted": converted(make()), "static": static(make())}, seconds)
 
 
 def memory(_):
@@ -150,7 +163,7 @@ def memory(_):
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     gc.enable()
-    print(f"memory after 1,000 eager steps {sizes[0]:,} bytes, after 10,000 {sizes[-1]:,} bytes")
+    print(f"memory after 1,000 eager steps {sizes[0]:,} bytes, after 5,000 {sizes[4]:,}, after 10,000 {sizes[-1]:,}")
 
 
 def chain(_):
