@@ -192,7 +192,12 @@ class Executor(Guarded):
 
         def compile_step(step: Step) -> Runner:
             from staticgraph.executor.native.runner import NativeRunner
+            from staticgraph.executor.native.target import current_target
 
+            if current_target().is_checked:
+                from staticgraph.executor.native.checking import CheckingRunner
+
+                return CheckingRunner(step, self.threads, self._arenas, seconds)
             return NativeRunner(step, self.threads, self._arenas, seconds)
 
         if self.check_nan:

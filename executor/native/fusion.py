@@ -157,7 +157,7 @@ class Group:
             return
         budget = _MAX_RECOMPUTE_COST if node.buffer.size < _UNCACHED_BYTES else _MAX_UNCACHED_RECOMPUTE_COST
         operands: dict[Access, list[Access]] = {}
-        pending, scalars = [(node, *reads)], []
+        pending, scalars = [(node, read) for read in reads], []
         while pending:
             current, layout = access = pending.pop()
             if access in operands or access in self.operands:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
-from staticgraph.executor.native import disk_cache
+from staticgraph.executor.native import disk_cache, watching
 from staticgraph.executor.native.llvm import Function
 from staticgraph.executor.native.target import Target
 
@@ -100,6 +100,7 @@ def _link(image: bytes) -> Code:
     import llvmlite.binding as llvm
 
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(Function.NAME)
+    builder.import_symbol(watching.SYMBOL, watching.table().ctypes.data)
     return Code(builder.link(_engine(), f"kernel{next(_library_numbers)}"))
 
 

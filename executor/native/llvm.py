@@ -309,8 +309,15 @@ class Function:
     def cell(self, initial: Val) -> Cell:
         return Cell(self, initial)
 
+    def _watch(self, type: Type, pointer: Val, mask: Val | None, is_write: bool) -> None:
+        if self.target.is_checked:
+            from staticgraph.executor.native.watching import watch_access
+
+            watch_access(type, pointer, mask, is_write)
+
     def load(self, type: Type, pointer: Val, mask: Val | None = None) -> Val:
         """Read consecutive elements, or gather through a vector of pointers. Lanes masked off give zero."""
+        self._watch(type, pointer, mask, is_write=False)
         if type.lanes == 1 or (mask is None and pointer.type.lanes == 1):
             return self.emit(type, f"load {type}, {pointer}, align {type.bits // 8}")
         name = f"llvm.masked.{'load' if pointer.type.lanes == 1 else 'gather'}.{type.suffix}.{pointer.type.suffix}"
@@ -320,6 +327,7 @@ class Function:
     def store(self, value: Val, pointer: Val, mask: Val | None = None) -> None:
         """Write consecutive elements, or scatter through a vector of pointers."""
         type = value.type
+        self._watch(type, pointer, mask, is_write=True)
         if type.lanes == 1 or (mask is None and pointer.type.lanes == 1):
             self.statement(f"store {value}, {pointer}, align {type.bits // 8}")
             return

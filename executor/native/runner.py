@@ -100,15 +100,18 @@ class NativeRunner:
         with _timed(seconds, "assemble"):
             self._assemble(step, region, arenas)
 
+    def new_assembler(self, region: Region, frame_register: int) -> Assembler:
+        return Assembler(region, frame_register)
+
     def _assemble(self, step: Step, region: Region, arenas: Arenas) -> None:
-        self.target, self.arenas, self.largest = region.target, arenas, _largest(region)
+        self.target, self.arenas, self.largest = region.target._replace(is_checked=False), arenas, _largest(region)
         self.arena_bytes = region.frame.size
         total = self.arena_bytes + sum(map(_bytes, step.fetches))
         if total > max_bytes():
             raise out_of_memory(*self.largest, total)
         # The frame follows the registers and the shares' parts, whose sizes are known only once it is assembled.
         frame_register = region.frame.register = next(region.registers)
-        assembler = Assembler(region, frame_register)
+        assembler = self.new_assembler(region, frame_register)
         self.kernels: list[Site] = assembler.sites
         self.shares = assembler.shares
         self.first_share = padded(8 * assembler.register_count)

@@ -16,6 +16,7 @@ class Target(NamedTuple):
     vector_bytes: int
     vector_registers: int
     has_fma: bool
+    is_checked: bool = False  # see checking.py
 
     @property
     def is_x86(self) -> bool:
@@ -35,7 +36,8 @@ AARCH64 = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, True)
 
 def current_target() -> Target:
     """The host, or the narrower instruction set that STATICGRAPH_TARGET names."""
-    return _target_named(os.environ.get("STATICGRAPH_TARGET") or "host")
+    target = _target_named(os.environ.get("STATICGRAPH_TARGET") or "host")
+    return target._replace(is_checked=os.environ.get("STATICGRAPH_CHECK_MEMORY", "") not in ("", "0"))
 
 
 @functools.cache
