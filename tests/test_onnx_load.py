@@ -317,6 +317,18 @@ def test_external_data_in_a_cache_of_links(tmp_path):
     assert scope["w"].tolist() == [2, 3]
 
 
+def test_inner_values_and_layers_keep_their_names():
+    model = parse(
+        "g (float[2] x) => (float[2] y) { a = Add(x, x) \n b = Neg(a) \n y = Mul(b, add_0) }", add_0=normal(2)
+    )
+    model.graph.node[1].name = "/encoder/layer.0/Neg"
+    exe = sg.Executor("numpy")
+    program, _, _ = sg.onnx.load(model, exe)
+    assert exe.run(program, {"x": [1, 2]}, ["b"])[0].tolist() == [-2, -4]
+    assert program.global_block().var("b").op.origin.scope == "encoder/layer.0"
+    assert [p.name for p in program.all_parameters()] == ["add_0"]
+
+
 def test_an_initializer_listed_as_an_input_is_no_feed():
     model = parse("g (float[2] x) => (float[2] y) { y = Mul(x, w) }", w=normal(2))
     model.graph.input.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, [2]))

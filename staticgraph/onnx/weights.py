@@ -57,7 +57,8 @@ class Weights:
         name, array = self.prefix + initializer.name, initializer.array
         if name.startswith("grad/"):  # the executor keeps its own state there
             name = "_" + name
-        if name in self.program.variables:
+        holder = self.program.variables.get(name)
+        if holder is not None and not holder.has_generated_name:
             name = self.program.fresh_name(name)
         slot = declare(self.program, name, Spec(array.shape, as_dtype(array.dtype)), kind)
         self.arrays[slot] = array
