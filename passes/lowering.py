@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.ir import dims
-from staticgraph.ir.context import context, entering
+from staticgraph.ir.context import context, entering, using
 from staticgraph.ir.dtypes import int64
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ir.program import Program
@@ -83,8 +83,9 @@ class Lowering(Replay):
             new.initial, new.has_generated_name = old.initial, old.has_generated_name
         step.reads.update(self.values[old] for old in selection.declared if old.persistable)
         with entering(step.program, rewrite=self.rewrite, reads_latest=False):
-            if selection.is_random:
-                self.run_key = self.make_run_key()
+            if selection.random_origin is not None:
+                with using(origin=selection.random_origin):
+                    self.run_key = self.make_run_key()
             # What only a skipped update would have read is never computed.
             self.values = (
                 dict.fromkeys(v for op in selection.ops if op.type == "update" for v in op.operands) | self.values

@@ -8,7 +8,7 @@ from typing import Any
 
 from staticgraph.errors import InvalidValueError
 from staticgraph.ir.dims import Atom, symbols_in
-from staticgraph.ir.graph import Op, Variable
+from staticgraph.ir.graph import Op, Origin, Variable
 from staticgraph.ir.program import Program
 from staticgraph.passes.pruning import live_ops, update_values
 
@@ -22,7 +22,7 @@ class Selection:
     writes: dict[Variable, Variable]  # each updated slot's value at the end of the run
     declared: list[Variable]  # the data and state that the run reads
     symbols: set[Atom]  # in attrs: the dims that must be known even if no feed that has them is read
-    is_random: bool
+    random_origin: Origin | None  # of its first random op, if it has one
 
 
 def select(program: Program, fetch_list: Sequence[Any], updates: Any = None) -> Selection:
@@ -55,7 +55,7 @@ def select(program: Program, fetch_list: Sequence[Any], updates: Any = None) -> 
         program, ops, fetches, chosen, writes,
         declared=[variable for variable in program.declared() if variable in read],
         symbols={atom for op in nested if op.attrs for atom in symbols_in(tuple(op.attrs.values()))},
-        is_random=any(op.type == "random_key" for op in nested),
+        random_origin=next((op.origin for op in nested if op.type == "random_key"), None),
     )  # fmt: skip
 
 

@@ -20,11 +20,12 @@ from staticgraph.ir.value import Spec
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.reductions import SUM
 from staticgraph.ops.registry import OpDef
-from staticgraph.ops.views import CONCAT, TRANSPOSE, inverse_permutation, slice_axis, with_shape
+from staticgraph.ops.views import CONCAT, TRANSPOSE, slice_axis, with_shape
+from staticgraph.passes.algebra import made_by
 from staticgraph.passes.lowering import Step
 from staticgraph.passes.splitting import SUMMED, Split, agrees, attrs_of_part, shape_of_part, splits
 
-# Operands: `num_xs` values with one row per tile, then captures. Outputs: `num_ys` values with one row per tile,
+# Operands: `num_xs` values with one row per tile, then captures. Outputs: the tiles' results joined along `axes`,
 # then sums with one row per share. The `count` tiles are dealt evenly, in order, to `shares` threads.
 TILES = OpDef("tiles", "control", has_many_outputs=True)
 
@@ -88,6 +89,8 @@ class _Run:
             (output,) = op.outputs
             if not all(reader in self.splits for reader in graph.readers[output]):
                 continue
+            if op.type == "add" and any(made_by(_viewed(x), "matmul") for x in op.operands):
+                continue  # it is better off as that product's epilogue
             wanted = {
                 a for r in graph.readers[output] for x, a in zip(r.operands, self.splits[r].operands) if x is output
             }
@@ -229,21 +232,15 @@ def _record_tiles(
     if count > _MAX_FLOAT32_TILES * shares:
         with entering(block.program, block=body, origin=ops[0].origin):
             body.outputs[num_ys:] = [_widened(total) for total in body.outputs[num_ys:]]
-    attrs = {"count": count, "shares": shares, "num_xs": sum(axis is not None for _, axis in reads), "num_ys": num_ys}
-    specs = [Spec((count if i < num_ys else shares, *y.shape), y.dtype) for i, y in enumerate(body.outputs)]
+    axes = tuple(run.axes[y] for y in outputs[:num_ys])
+    attrs = {"count": count, "shares": shares, "num_xs": sum(axis is not None for _, axis in reads), "axes": axes}
+    specs = [Spec(shape_of_part(y.shape, run.axes[y], units, size * count), y.dtype) for y in outputs[:num_ys]]
+    specs += [Spec((shares, *total.shape), total.dtype) for total in body.outputs[num_ys:]]
     stacks = block.add_op(Op(TILES, operands, attrs, [body], ops[0].origin), specs)
-    results = []
-    for y, stack in zip(outputs, stacks):
+    results = stacks[:num_ys]
+    for y, stack in zip(outputs[num_ys:], stacks[num_ys:]):
         with entering(block.program, origin=y.op.origin):
-            if (axis := run.axes[y]) == SUMMED:
-                results.append(
-                    as_value(
-                        SUM(stack, axis=(0,), keepdims=False) if shares > 1 else with_shape(stack, y.shape), y.dtype
-                    )
-                )
-            else:
-                stack = TRANSPOSE(stack, axes=inverse_permutation(_to_front(stack.ndim, axis)))
-                results.append(with_shape(stack, shape_of_part(y.shape, axis, units, size * count)))
+            results.append(as_value(SUM(stack, axis=(0,), keepdims=False), y.dtype))
     return results
 
 

@@ -141,7 +141,7 @@ class Group:
         columns = node.attrs.product.n[0]
         if self.anchor or self.inner or layout != identity(node.size) or not self.cuts <= {columns} or node.accumulates:
             return False
-        if self.root.op in _ROOTS_ONLY or any(member.op in CHECKS for member in self.members):
+        if columns == 1 or self.root.op in _ROOTS_ONLY or any(member.op in CHECKS for member in self.members):
             return False
         if any(source in self.members for source in node.sources):
             return False

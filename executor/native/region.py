@@ -13,7 +13,7 @@ from staticgraph.executor.native.instructions import FIRST_FREE_REGISTER
 from staticgraph.executor.native.layout import Layout, compose, identity, repeated
 from staticgraph.executor.native.nodes import GENERATED, Buffer, Node, View
 from staticgraph.executor.native.target import Target
-from staticgraph.ir.graph import Origin
+from staticgraph.ir.graph import Origin, Variable
 
 # Other float constants are read from memory, so that kernels which differ only in them are one kernel.
 _COMMON_FLOATS = frozenset({0, 1, -1, 2, 0.5, np.inf, -np.inf})
@@ -29,6 +29,7 @@ class Region:
         self.results: list[Node] = []
         self.overwrites: list[tuple[Node, Buffer]] = []  # next values of buffers that the region also reads
         self.imports: dict[Node, Node] = {}
+        self.homes: dict[Variable, tuple[Buffer, Layout]] = {}  # where a scan is to put its ys, if not in one piece
         self.packed: dict[Any, Node] = {}
         self.frame = Buffer(0)  # holds the region's temporaries
         self.tasks: list[Any] = []

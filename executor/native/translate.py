@@ -53,7 +53,7 @@ def _restored(node: Node, shape: Sequence[int], order: Sequence[int]) -> View:
     return View(node, permuting([shape[axis] for axis in order], inverse_permutation(order)))
 
 
-def _in_one_nest(region: Region, views: Sequence[View], places: frozenset[int] = frozenset()) -> list[View]:
+def in_one_nest(region: Region, views: Sequence[View], places: frozenset[int] = frozenset()) -> list[View]:
     """The views, with any copied whose digits could not share a loop nest with the others'."""
     result = []
     for view in views:
@@ -78,7 +78,7 @@ def _pointwise(region: Region, op: Op, operands: list[View]) -> View:
     if order is not None:  # so that, say, a channels-last image stays channels-last
         views = [region.look(view, permuting(shape, order)) for view in views]
     attrs = tuple((name, str(value) if name == "dtype" else value) for name, value in op.attrs.items())
-    node = region.add(op.type, math.prod(shape), output.dtype, _in_one_nest(region, views), attrs)
+    node = region.add(op.type, math.prod(shape), output.dtype, in_one_nest(region, views), attrs)
     return node.whole if order is None else _restored(node, shape, order)
 
 
@@ -88,9 +88,7 @@ def _along(region: Region, op: Op, view: View, axes: Sequence[int]) -> tuple[Nod
     order = _memory_order([view], shape) or range(len(shape))
     kept, inner = [a for a in order if a not in axes], math.prod(shape[a] for a in axes)
     view = region.look(view, permuting(shape, kept + [a for a in order if a in axes]))
-    node = region.add(
-        op.type, op.outputs[0].size, op.outputs[0].dtype, _in_one_nest(region, [view], frozenset([inner]))
-    )
+    node = region.add(op.type, op.outputs[0].size, op.outputs[0].dtype, in_one_nest(region, [view], frozenset([inner])))
     node.inner = inner
     return node, kept
 
@@ -123,7 +121,7 @@ def _assembled(region: Region, output: Variable, pieces: Sequence[tuple[View, La
     """An array that is written piece by piece; with `overlap`, each after the one before."""
     whole = Node("assemble", output.size, output.dtype, (), (), region.origin)
     for view, place in pieces:
-        (view,) = _in_one_nest(region, [view], cuts(place))
+        (view,) = in_one_nest(region, [view], cuts(place))
         piece = region.write(view, whole.buffer, place)
         piece.sources += whole.sources if overlap else ()
         whole.sources.append(piece)
@@ -177,7 +175,7 @@ def _gather(region: Region, op: Op, operands: list[View]) -> View:
         table, strides = region.copy(table), tuple(dense_strides(x.shape))
     count = len(indices)
     within = _within_rows(output.shape, strides[count:], table.layout.offset)
-    views = _in_one_nest(region, _indices(region, operands[1:], indices, output.shape, x.ndim - count), cuts(within))
+    views = in_one_nest(region, _indices(region, operands[1:], indices, output.shape, x.ndim - count), cuts(within))
     node = region.add("gather", output.size, output.dtype, views, (within, strides[:count]))
     node.sources.append(table.node)
     return node.whole
@@ -190,7 +188,7 @@ def _scatter(region: Region, op: Op, operands: list[View]) -> View:
     count, strides = len(indices), dense_strides(x.shape)
     within = _within_rows(value.shape, strides[count:])
     views = [operands[1], *_indices(region, operands[2:], indices, value.shape, x.ndim - count)]
-    views = _in_one_nest(region, views, cuts(within))
+    views = in_one_nest(region, views, cuts(within))
     whole = Node("assemble", x.size, x.dtype, (), (), region.origin)
     start = region.write(operands[0], whole.buffer)
     node = region.add("scatter", value.size, x.dtype, views, tuple(strides[:count]))

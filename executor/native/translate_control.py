@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 
 from staticgraph.executor.native import layout as layouts
-from staticgraph.executor.native.layout import layout_of
+from staticgraph.executor.native.layout import Layout, layout_of
 from staticgraph.executor.native.nodes import GENERATED, Buffer, Node, View
 from staticgraph.executor.native.region import Region
 from staticgraph.executor.native.schedule import finish
-from staticgraph.executor.native.translate import RULES, in_memory_order, translate
+from staticgraph.executor.native.translate import RULES, in_memory_order, in_one_nest, translate
 from staticgraph.ir.dtypes import bool_, int64
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.control_ops import scan_parts
@@ -50,6 +50,11 @@ class _Builder:
     def __init__(self, region: Region, op: Op) -> None:
         self.region, self.op, self.origin = region, op, region.origin
         self.results = [Node("assemble", y.size, y.dtype, (), (), self.origin) for y in op.outputs]
+        self.views = [node.whole if node.size else region.literal(0, node.dtype, 0) for node in self.results]
+        for i, (y, node) in enumerate(zip(op.outputs, self.results)):
+            if y in region.homes:
+                node.buffer, layout = region.homes[y]
+                node.size, self.views[i] = node.buffer.size // y.dtype.itemsize, View(node, layout)
         self.control = Control(op, outputs=[node.buffer for node in self.results])
         self.sources: list[Node] = []
 
@@ -73,7 +78,7 @@ class _Builder:
     def rows(self, inner: Region, view: View, x: Variable) -> View:
         """The row of `x` that the current step reads."""
         if x.size == 0:
-            return inner.literal(0, x.dtype, x.size // x.shape[0] if x.shape[0] else int(np.prod(x.shape[1:])))
+            return inner.literal(0, x.dtype, math.prod(x.shape[1:]))
         shape = (x.shape[0], x.size // x.shape[0])
         axes = layouts.split(view.layout, shape)
         if axes is None or len(axes[0]) > 1:
@@ -92,6 +97,13 @@ class _Builder:
         pointers.append(Moving(inner.pointer(size), whole, size))
         return pointers[-1].pointer
 
+    def part_of_output(self, y: Variable, joined: Variable, axis: int, whole: Buffer) -> tuple[Buffer, Layout]:
+        """Where the current tile's result lies in the array that joins them all along `axis`."""
+        stride = math.prod(y.shape[axis:]) * y.dtype.itemsize
+        pointer = self.control.regions[-1].pointer(whole.size - stride * (self.op.attrs["count"] - 1))
+        self.control.moving.append(Moving(pointer, whole, stride))
+        return pointer, layouts.region(joined.shape, (0,) * y.ndim, (1,) * y.ndim, y.shape)
+
     def run(self, inner: Region, block: Block, arguments: Sequence[View]) -> dict[Variable, View]:
         views = dict(zip(block.inputs, arguments, strict=True))
         translate(inner, block, views)
@@ -109,7 +121,7 @@ class _Builder:
         for result in self.results:
             result.sources.append(node)
             region.nodes.append(result)
-        return [r.whole if r.size else region.literal(0, r.dtype, 0) for r in self.results]
+        return self.views
 
 
 def _carried(inner: Region, variables: Sequence[Variable], buffers: Sequence[Buffer]) -> list[View]:
@@ -140,8 +152,11 @@ def _scan(region: Region, op: Op, operands: list[View]) -> list[View]:
     arguments = [inner.input(control.index, int64).whole, *_carried(inner, op.outputs[:count], control.outputs)]
     arguments += [builder.rows(inner, view, x) for view, x in zip(xs, scan_parts(op.operands, op.attrs).xs)]
     views = builder.run(inner, block, arguments + [inner.import_view(view) for view in captured])
-    for y, whole in zip(block.outputs[count:], control.outputs[count:]):
-        inner.deliver(views[y], builder.row_of_output(inner, y, whole, control.moving))
+    for y, ys, whole in zip(block.outputs[count:], op.outputs[count:], control.outputs[count:]):
+        row = builder.row_of_output(inner, y, whole, control.moving)
+        if ys in region.homes:
+            control.moving[-1].stride = region.homes[ys][1].modes[0][1] * y.dtype.itemsize
+        inner.deliver(views[y], row)
     for output, buffer in zip(block.outputs[:count], control.outputs):
         inner.overwrite(views[output], buffer)
     return builder.done()
@@ -165,13 +180,22 @@ def _while_loop(region: Region, op: Op, operands: list[View]) -> list[View]:
 
 
 def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
-    builder, (block,), num_xs, num_ys = _Builder(region, op), op.blocks, op.attrs["num_xs"], op.attrs["num_ys"]
+    builder, (block,), num_xs, num_ys = _Builder(region, op), op.blocks, op.attrs["num_xs"], len(op.attrs["axes"])
     control, prologue = builder.control, builder.inner(1, threads=1)
     inner = builder.inner(op.attrs["count"] // op.attrs["shares"], threads=1)
     arguments = [builder.rows(inner, view, x) for view, x in zip(operands[:num_xs], op.operands)]
+    homes = list(map(builder.part_of_output, block.outputs, op.outputs, op.attrs["axes"], control.outputs))
+    for y, home in zip(block.outputs, homes):
+        if len(home[1].modes) > 1 and y.op is not None and y.op.type == "scan":
+            inner.homes[y] = home
     views = builder.run(inner, block, arguments + [inner.import_view(view) for view in operands[num_xs:]])
-    for y, whole in zip(block.outputs[:num_ys], control.outputs):
-        inner.deliver(views[y], builder.row_of_output(inner, y, whole, control.moving))
+    for y, (buffer, place) in zip(block.outputs, homes):
+        if y in inner.homes:
+            inner.results.append(views[y].node)
+        elif place == layouts.identity(y.size):
+            inner.deliver(views[y], buffer)
+        else:
+            inner.results.append(inner.write(in_one_nest(inner, [views[y]], layouts.cuts(place))[0], buffer, place))
     uses = Counter([*(operand for inner_op in block.ops for operand in inner_op.operands), *block.outputs])
     once = inner.repeats * op.attrs["shares"] == op.attrs["count"] and inner.repeats == 1
     for total, whole in zip(block.outputs[num_ys:], control.outputs[num_ys:]):
