@@ -17,7 +17,8 @@ from staticgraph.executor.native.target import Target
 SYMBOL = "staticgraph_watch"
 # The words of the table, which the ranges follow.
 CHECKER, FAULT, FAULT_ADDRESS, RANGE_COUNT, HEADER_WORDS = range(5)
-START, END, IS_WRITABLE, SHADOW, TAG, RANGE_WORDS = range(6)
+START, END, RIGHTS, SHADOW, TAG, RANGE_WORDS = range(6)
+READ, WRITE = 1, 2
 NO_FAULT, READ_OUTSIDE, WRITE_OUTSIDE, READ_UNWRITTEN = range(4)
 MAX_RANGES = 1024
 
@@ -83,7 +84,7 @@ def generate_checker(target: Target) -> Function:
         with fn.loop(0, fn.word(words, RANGE_COUNT)) as i:
             entry = words.offset(I64, i * RANGE_WORDS + HEADER_WORDS)
             start, end, shadow = fn.word(entry, START), fn.word(entry, END), fn.word(entry, SHADOW)
-            with fn.when((first >= start) & (first <= end - size) & (fn.word(entry, IS_WRITABLE) >= is_write)):
+            with fn.when((first >= start) & (first <= end - size) & (fn.word(entry, RIGHTS) & is_write + READ).ne(0)):
                 fn.jump_if(shadow.eq(0), done)
                 tags, tag = shadow.to(PTR).offset(I32, first - start), fn.word(entry, TAG).to(I32)
                 with fn.when(is_write.ne(0)):

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections import Counter
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
@@ -111,9 +112,24 @@ def _runnable(target):
     return target
 
 
+def _most_tiles(run, threads):
+    count = min(run.units, threads + run.units % 7)
+    return count if count > 1 else 0
+
+
+@contextmanager
+def _splitting_everything():
+    """Small programs then take the paths that only large ones do, at a fraction of the cost."""
+    with (
+        mock.patch("staticgraph.executor.native.assembler._WORK_PER_SHARE", 1),
+        mock.patch("staticgraph.passes.tiling._Run.tile_count", _most_tiles),
+    ):
+        yield
+
+
 def _natively(case, settings, counts):
     chosen = {"STATICGRAPH_TARGET": _runnable(settings.target), "STATICGRAPH_CHECK_MEMORY": "1" * settings.is_checked}
-    with mock.patch.dict(os.environ, chosen):
+    with mock.patch.dict(os.environ, chosen), _splitting_everything() if settings.splits_everything else nullcontext():
         executor = sg.Executor(threads=settings.threads)
         seen = case.observe(executor)
         plan = executor.prepare(case.program, case.inputs.feeds, [y.name for y in case.fetches], None)[2]

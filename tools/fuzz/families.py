@@ -95,7 +95,7 @@ def view_of(w, x):
         f"sg.swapaxes({x}, {axis}, {other})": 1,
         f"sg.broadcast_to(sg.expand_dims({x}, {axis}), {wide})": 2,
         f"sg.flatten({x}, {min(axis, other)}, {max(axis, other)})": 1,
-        f"sg.squeeze({x})": 0.3,
+        f"sg.squeeze({x}, {tuple(i for i, size in enumerate(x.shape) if size == 1)})": 0.3,
         f"sg.diagonal({x}, {w.randint(-1, 1)}, {axis}, {other})": axis != other,
     }
     return w.let(w.choices(list(choices), list(choices.values()))[0])

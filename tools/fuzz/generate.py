@@ -17,12 +17,15 @@ def generate(seed):
         target=w.choices(TARGETS, [2, 1, 1])[0],
         threads=w.randint(1, 4),
         is_checked=w.chance(0.2),
+        splits_everything=w.chance(0.3),
         variants=(w.choice(list(VARIANTS)),),
     )
     if w.chance(0.1):
         _training_step(w)
+    elif w.chance(0.03):
+        _long_chain(w)
     else:
-        _free_form(w)
+        _free_form(w, favours_products=settings.splits_everything and w.chance(0.6))
     fetches = [x for x in w.unread.values() if x in w.visible][-5:]
     fetches += [w.choice(w.visible + fetches) for _ in range(w.choice([0, 0, 1, 2]) or not fetches)]
     if w.slots and w.chance(0.15):
@@ -30,18 +33,28 @@ def generate(seed):
     return Script((*w.declarations, *w.statements), tuple(fetches), settings).without_dead_code()
 
 
-def _free_form(w):
-    w.input(w.shape(), w.dtype())
+def _free_form(w, favours_products):
+    w.input(max((w.shape() for _ in range(1 + w.max_size // 20_000)), key=math.prod), w.dtype())
     if w.chance(0.3):  # slots of one type, to swap and to alias
         for _ in range(w.randint(1, 3)):
             w.input(w.visible[0].shape, w.visible[0].dtype, "state")
-    _add_ops(w, w.randint(1, 6))
+    _add_ops(w, w.randint(1, 7), {families.product: 40, _scan: 12} if favours_products else {})
     if w.chance(0.35):
         for _ in range(w.choices([1, 2, 3], [6, 2, 1])[0]):
             _attempt(w, _gradient)
     for _ in range(w.randint(0, 3) if w.slots else 0):
         _attempt(w, _updates)
-        _add_ops(w, w.chance(0.3))
+        _add_ops(w, int(w.chance(0.3)))
+
+
+def _long_chain(w):
+    """More values and more inputs than one kernel takes."""
+    x = w.input(w.shape(), w.float)
+    for _ in range(w.randint(20, 70)):
+        other = w.input(x.shape, x.dtype) if w.chance(0.5) else w.choice(w.visible)
+        x = w.let(w.choice(["{} * 0.5 + {}", "sg.maximum({}, {}) - 1", "abs({}) - {} * 0.25"]).format(x, other))
+    if w.chance(0.5):
+        _attempt(w, _gradient)
 
 
 def _attempt(w, family):
@@ -52,10 +65,11 @@ def _attempt(w, family):
     return True
 
 
-def _add_ops(w, count):
+def _add_ops(w, count, favoured=()):
     weights = dict(families.WEIGHTS)
     if w.depth < _MAX_DEPTH:
         weights |= {_cond: 2, _scan: 4, _while_loop: 1.5}
+    weights.update(favoured)
     while count:
         count -= _attempt(w, w.choices(list(weights), list(weights.values()))[0])
 
@@ -141,6 +155,8 @@ def _scan(w):
     if w.chance(0.7):
         xs = [w.pick(rank=1, where=lambda x: x.shape[0] <= (4 if w.depth else 17))]
         length = xs[0].shape[0]
+    elif not w.depth and w.max_size < 100 and w.chance(0.15):
+        length = 1001  # long enough to be interruptible
     if w.chance(0.4):
         xs.append(w.shaped((length, *carry[0].shape), carry[0].dtype))
 
@@ -244,7 +260,7 @@ def _attending(w):
 
 
 def _training_step(w):
-    w.contents, w.max_size, w.has_empty_dims = "normal", 150_000, False
+    w.contents, w.max_size, w.has_empty_dims = "normal", 300_000, False
     y = w.choices([_perceptron, _convolutional, _recurrent, _attending], [5, 2, 2, 1])[0](w)
     if w.chance(0.3):
         _add_ops(w, w.randint(0, 2))

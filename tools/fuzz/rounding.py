@@ -14,9 +14,10 @@ import numpy as np
 from staticgraph.executor.interpreter import Interpreter
 
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt"}
-_FUNCTIONS = set(
-    "exp expm1 log log1p log2 power sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh erf sigmoid softplus".split()
-)
+_FUNCTIONS = {
+    *"exp expm1 log log1p log2 power erf sigmoid softplus".split(),
+    *"sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh".split(),
+}
 _ULPS = {**dict.fromkeys(_ARITHMETIC, 1), **dict.fromkeys(_FUNCTIONS, 4), "bessel_i": 16}
 _SUMS = {"sum", "cumsum", "matmul", "scatter"}
 _PRODUCTS = {"prod", "cumprod"}

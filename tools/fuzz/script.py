@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     target: str = "host"
     threads: int = 1
     is_checked: bool = False  # whether native code has its memory accesses checked
+    splits_everything: bool = False  # whether it uses threads and tiles even for too little work
     variants: tuple[str, ...] = ()
     runs: int = 2
 
