@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from staticgraph.ir.context import context
 from staticgraph.ir.graph import Block
 from staticgraph.ops.creation import zeros
 from staticgraph.ops.elementwise import ADD, BITWISE_AND, MULTIPLY, SUBTRACT
@@ -69,7 +70,8 @@ def _matmul(a: Any, b: Any) -> Any:
     (shape, dtype), inner = infer(MATMUL, [a, b], {})[0], a.shape[-1]
     if inner == 0:
         return zeros(shape, dtype)
-    if inner == 1:
+    in_loop = context.block is not None and context.block.is_loop
+    if inner == 1 and not (in_loop and made_by(a, "transpose")):  # a loop's weight gradients become one product later
         return a * b
     if b.ndim == 2 and a.ndim > 2 and made_by(a, "windows") is None:
         return with_shape(MATMUL(as_rows(a), b), shape)

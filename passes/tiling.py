@@ -30,6 +30,7 @@ from staticgraph.passes.splitting import SUMMED, Split, agrees, attrs_of_part, s
 TILES = OpDef("tiles", "control", has_many_outputs=True)
 
 _TILE_BYTES = 1 << 20  # of activations, so that those alive together fit a second-level cache
+_SCAN_ROWS = 48
 _MAX_IMBALANCE = 0.1
 _MIN_FLOPS = 2_000_000
 _MAX_FLOAT32_TILES = 64  # in one running sum
@@ -110,8 +111,10 @@ class _Run:
                 weights = sum(
                     _bytes(x) for x, axis in zip(op.operands, split.operands) if x is not None and axis is None
                 )
-                if flops >= _MIN_FLOPS and weights <= _TILE_BYTES and self.units >= 2 * threads > 2:
-                    return threads
+                if flops >= _MIN_FLOPS and weights <= _TILE_BYTES and self.units >= 2 * threads:
+                    count = self.count_near(self.units // _SCAN_ROWS, threads)
+                    # A step on a few rows costs about as much as one on many, so a few left over cost dearly.
+                    return count if count and (self.units % count == 0 or self.units >= _SCAN_ROWS) else 0
             elif op.type == "matmul":
                 products, flops = products + 1, flops + _flops(op)
                 for value, axis in zip([*op.operands, *op.outputs], [*split.operands, *split.outputs]):
@@ -123,7 +126,10 @@ class _Run:
         most = min(row_bytes // shared_bytes, self.units)
         if products < 2 or flops < _MIN_FLOPS or most < threads:
             return 0
-        best = threads * max(1, min(-(-row_bytes // _TILE_BYTES), most) // threads)
+        return self.count_near(min(-(-row_bytes // _TILE_BYTES), most), threads)
+
+    def count_near(self, wanted: int, threads: int) -> int:
+        best = threads * max(1, wanted // threads)
         # Rows left over need a second body, so a count near the best that leaves none is better still.
         near = range(max(threads, best // 2), min(2 * best, self.units) + 1)
         exact = [n for n in near if self.units % n == 0 and -n % threads <= n * _MAX_IMBALANCE]

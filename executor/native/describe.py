@@ -98,12 +98,26 @@ def _strides(layout: Layout, sizes: tuple[int, ...]) -> tuple[int, ...]:
     return strides
 
 
+def _only_optimizes(group: Group) -> bool:
+    """Where a gradient stays zero, an optimizer's moments decay into subnormals, which are many times slower."""
+    stored = [node for node in group.members if node.is_stored]
+    is_update = all(node.origin is not None and node.origin.role == "optimize" and node.op != "copy" for node in stored)
+    return is_update and not any(node.op in CHECKS for node in group.members)
+
+
 def describe(group: Group, target: Target) -> Loop:
     builder = _Builder(group)
     members = sorted(group.members.items(), key=lambda member: member[0].position)
     for access in members:  # in order, which keeps the recursion shallow
         builder.number(access)
     stores = tuple(builder.store(node, layout) for node, layout in members if node.is_stored)
-    scalar = Kernel(tuple(builder.sizes), builder.outer, tuple(builder.values), stores, group.anchor is not None)
+    scalar = Kernel(
+        tuple(builder.sizes),
+        builder.outer,
+        tuple(builder.values),
+        stores,
+        group.anchor is not None,
+        _only_optimizes(group),
+    )
     kernel, sizes, work = vectorize(scalar, target)
     return Loop(kernel, list(builder.arguments), (sizes[0], sizes[-1]), work, builder.checks)

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from staticgraph.executor.native.fusion import cost_of
@@ -30,10 +31,21 @@ _COMBINE = {
 }
 _MAX_KEPT_ROW = 4096
 _COSTLY = 10
+_FLUSH_TO_ZERO = 1 << 15  # in x86's control register
 
 
 def generate_loop(target: Target, kernel: Kernel) -> Function:
     return _Emitter(target, kernel).fn
+
+
+@contextmanager
+def _flushing_subnormals(fn: Function) -> Iterator[None]:
+    saved, changed = fn.stack(I32), fn.stack(I32)
+    fn.call_named("llvm.x86.sse.stmxcsr", VOID, saved)
+    fn.statement(f"store {fn.emit(I32, f'load i32, {saved}') | _FLUSH_TO_ZERO}, {changed}")
+    fn.call_named("llvm.x86.sse.ldmxcsr", VOID, changed)
+    yield
+    fn.call_named("llvm.x86.sse.ldmxcsr", VOID, saved)
 
 
 class _Point:
@@ -69,7 +81,8 @@ class _Emitter:
                 self.bounds[len(kernel.sizes) - 1] = (fn.const(I64, 0), fn.word(arguments, 1))
         count = 1 + max([value.argument for value in kernel.values] + [store.argument for store in kernel.stores])
         self.pointers = [fn.word(arguments, 2 + i, PTR) for i in range(count)]
-        self.outer_loops(_Point((), None, {}))
+        with _flushing_subnormals(fn) if kernel.flushes and target.is_x86 else nullcontext():
+            self.outer_loops(_Point((), None, {}))
 
     # Loops
 

@@ -37,6 +37,7 @@ class Kernel(NamedTuple):
     values: tuple[Value, ...]
     stores: tuple[Store, ...]
     is_epilogue: bool
+    flushes: bool  # whether subnormal results become zero
     axis: int = 0  # the loop that is vectorised
     lanes: int = 1
     is_ragged: bool = False  # whether that loop may end in a part of a vector
