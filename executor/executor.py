@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import logging
 import os
 import time
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import InvalidTypeError, InvalidValueError
+from staticgraph.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.executor.cache import MAX_PLANS, MAX_SELECTIONS, CacheInfo, LeastRecentlyUsed
 from staticgraph.executor.feeds import Feeds
 from staticgraph.executor.interpreter import Interpreter
@@ -23,6 +24,7 @@ from staticgraph.executor.native.arena import Arenas
 from staticgraph.executor.plan import Plan, Runner
 from staticgraph.executor.scope import Scope
 from staticgraph.ir.context import default_main_program
+from staticgraph.ir.dims import Atom
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
 from staticgraph.ir.tracked import Edits
@@ -42,17 +44,26 @@ class Request:
     def __init__(self, program: Program, feed: Mapping[Any, Any], fetch_list: Sequence[Any], updates: Any) -> None:
         self.selection = select(program, fetch_list, updates)
         self.feeds = Feeds(self.selection, feed)
-        self.capacities = {atom: _FIRST_CAPACITY for atom in self.selection.symbols if atom.kind == "capacity"}
+        self.capacities: dict[Atom, int] = {}
+        for atom in sorted(atom for atom in self.selection.symbols if atom.kind == "capacity"):
+            self._reserve(atom, _FIRST_CAPACITY)
 
     def lower(self, shapes: Sequence[tuple[int, ...]], optimize: bool) -> Step:
         sizes = self.feeds.bind(shapes) | self.capacities
         return lower(self.selection, dict(zip(self.feeds.variables, shapes)), sizes, optimize)
 
-    def grow(self, exceeded: CapacityExceeded) -> None:
-        grown = [atom for atom, size in self.capacities.items() if size == exceeded.length]
-        if not grown:
+    def grow(self, planned: Mapping[Atom, int], exceeded: CapacityExceeded) -> None:
+        """Make room for a loop that outran its capacity in a plan that had these."""
+        atom = next((atom for atom, size in planned.items() if size == exceeded.length), None)
+        if atom is None:
             raise InvalidValueError(f"scan: expected at most {exceeded.length} steps, got {exceeded.needed}")
-        self.capacities.update(dict.fromkeys(grown, 1 << (exceeded.needed - 1).bit_length()))
+        if self.capacities[atom] < exceeded.needed:
+            self._reserve(atom, 1 << (exceeded.needed - 1).bit_length())
+
+    def _reserve(self, atom: Atom, size: int) -> None:
+        """No two capacities are equal, so a scan's length tells whose it is."""
+        taken = set(self.capacities.values())
+        self.capacities = self.capacities | {atom: next(n for n in itertools.count(size) if n not in taken)}
 
 
 def _key(item: Any) -> Hashable:
@@ -116,6 +127,7 @@ class Executor(Guarded):
         >>> (value,) = exe.run(main, feed={"x": batch}, fetch_list=[loss])
         """
         scope = self.scope if scope is None else _checked_scope(scope)
+        misses = self._misses
         request, arrays, plan = self.prepare(program, feed, fetch_list, updates, use_program_cache)
         while True:
             try:
@@ -123,7 +135,9 @@ class Executor(Guarded):
             except CapacityExceeded as exceeded:
                 shapes = tuple([array.shape for array in arrays])
                 with self.lock:
-                    request.grow(exceeded)
+                    request.grow(plan.capacities, exceeded)
+                    if self._misses == misses:  # it was counted as a hit
+                        self._hits, self._misses = max(self._hits - 1, 0), self._misses + 1
                     plan = self._plan(request, shapes, f"a loop ran {exceeded.needed} times, more than was planned for")
                     if use_program_cache:
                         self._plans.put((request, shapes), plan)
@@ -191,6 +205,8 @@ class Executor(Guarded):
         seconds = {"lower": time.perf_counter() - started}
 
         def compile_step(step: Step) -> Runner:
+            if os.name != "posix":
+                raise UnsupportedError("the native back end needs a POSIX system; use Executor(backend='numpy')")
             from staticgraph.executor.native.runner import NativeRunner
             from staticgraph.executor.native.target import current_target
 
@@ -206,7 +222,7 @@ class Executor(Guarded):
             runner = checking_runner(step, partial(request.lower, shapes), compile_step if is_native else None)
         else:
             runner = compile_step(step) if is_native else Interpreter(step)
-        return Plan(request.selection.program, step, request.feeds.variables, runner, seconds)
+        return Plan(request.selection.program, step, request.feeds.variables, request.capacities, runner, seconds)
 
 
 @contextmanager

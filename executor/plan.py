@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph.errors import InvalidStateError
 from staticgraph.executor.arrays import aligned_copy, aligned_empty
 from staticgraph.executor.scope import Scope
+from staticgraph.ir.dims import Atom
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
 from staticgraph.ir.seeds import Seeds, chosen_seed
@@ -24,9 +25,16 @@ class Runner(Protocol):
 
 class Plan:
     def __init__(
-        self, program: Program, step: Step, given: Sequence[Variable], runner: Runner, compile_seconds: dict[str, float]
+        self,
+        program: Program,
+        step: Step,
+        given: Sequence[Variable],
+        capacities: Mapping[Atom, int],
+        runner: Runner,
+        compile_seconds: dict[str, float],
     ) -> None:
         self.program, self.step, self.runner, self.compile_seconds = program, step, runner, compile_seconds
+        self.capacities = capacities
         names = [variable.name for variable in given]
         self.is_random = any(feed.name == SEED_FEED for feed in step.feeds)
         self.positions = [names.index(feed.name) for feed in step.feeds if feed.name != SEED_FEED]

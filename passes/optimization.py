@@ -18,6 +18,7 @@ from staticgraph.ops.reductions import SUM
 from staticgraph.ops.registry import OpDef
 from staticgraph.ops.views import slice_axis, spread, with_shape
 from staticgraph.passes.algebra import RULES, made_by, scalar_of
+from staticgraph.passes.memory_order import before_transpose
 from staticgraph.passes.simplification import Simplifier
 
 _REDUCTIONS = ("sum", "max", "min", "prod")
@@ -84,6 +85,13 @@ def _matmul(a: Any, b: Any) -> Any:
     return None
 
 
+def _transpose(x: Any, axes: tuple[int, ...]) -> Any:
+    """With only one real axis it is a reshape, and says nothing about order in memory."""
+    if x.ndim > 2 and sum(size != 1 for size in x.shape) < 2:
+        return with_shape(x, [x.shape[axis] for axis in axes])
+    return RULES["transpose"](x, axes)
+
+
 def _slice(x: Any, starts: Any, steps: Any, sizes: Any) -> Any:
     """A slice that lies within one part of a concat reads that part."""
     op = made_by(x, "concat")
@@ -102,12 +110,13 @@ class Optimizer(Simplifier):
 
     rules = {
         **RULES, "add": _add, "subtract": _subtract, "multiply": _multiply, "divide": _divide, "power": _power,
-        "remainder": _remainder, "matmul": _matmul, "slice": _slice,
+        "remainder": _remainder, "matmul": _matmul, "slice": _slice, "transpose": _transpose,
     }  # fmt: skip
 
     def __init__(self) -> None:
         super().__init__()
         self.checked: set[tuple[int, int]] = set()
+        self.is_reordering = False
 
     def simplify(self, definition: OpDef, operands: Sequence[Any], attrs: Mapping[str, Any], block: Block) -> list[Any]:
         kind, name = definition.kind, definition.name
@@ -129,6 +138,13 @@ class Optimizer(Simplifier):
             infer(definition, operands, attrs)
             first = 1 if name == "gather" else 2
             operands = [*operands[:first], *map(self.check, operands[first:], operands[0].shape)]
+        # An update is better done in the order in which its state is stored.
+        if context.origin is not None and context.origin.role != "optimize" and not self.is_reordering:
+            self.is_reordering = True  # or the other operands, now transposed, would move it back
+            moved = before_transpose(definition, operands, attrs)
+            self.is_reordering = False
+            if moved is not None:
+                return [moved]
         return super().simplify(definition, operands, attrs, block)
 
     def check(self, index: Any, size: int) -> Any:

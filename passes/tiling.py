@@ -29,6 +29,7 @@ from staticgraph.passes.splitting import SUMMED, Split, agrees, attrs_of_part, s
 # then sums with one row per share. The `count` tiles are dealt evenly, in order, to `shares` threads.
 TILES = OpDef("tiles", "control", has_many_outputs=True)
 
+_PLAIN_VIEWS = ("reshape", "transpose", "windows", "broadcast_to")
 _TILE_BYTES = 1 << 20  # of activations, so that those alive together fit a second-level cache
 _SCAN_ROWS = 48
 _MAX_IMBALANCE = 0.1
@@ -149,7 +150,7 @@ def _flops(op: Op) -> int:
 
 
 def _viewed(value: Variable) -> Variable:
-    while value.op is not None and value.op.type in ("reshape", "transpose", "windows", "broadcast_to"):
+    while value.op is not None and value.op.type in _PLAIN_VIEWS:
         value = value.op.operands[0]
     return value
 
@@ -184,7 +185,14 @@ def tile_rows(step: Step, threads: int) -> None:
 def _replace(step: Step, run: _Run, seed: Op, count: int, threads: int) -> None:
     block, graph = step.block, run.graph
     ops = [op for op in graph.ops if op in run.splits]
-    outputs = [y for op in ops for y in op.outputs if run.is_output(y)]
+    # A view is taken again outside: a convolution's windows, for one, are many times the size of their image.
+    needed = {y for op in ops for y in op.outputs if run.is_output(y)}
+    views = set()
+    for op in reversed(ops):
+        if op.type in _PLAIN_VIEWS and op.outputs[0] in needed and run.axes[op.outputs[0]] != SUMMED:
+            views.add(op)
+            needed.add(op.operands[0])
+    outputs = [y for op in ops if op not in views for y in op.outputs if y in needed]
     outputs.sort(key=lambda value: run.axes[value] == SUMMED)
     list.__setitem__(block.ops, slice(None), [op for op in graph.ops if op not in run.splits and op not in run.later])
     size, start = run.units // count, len(block.ops)
@@ -198,7 +206,7 @@ def _replace(step: Step, run: _Run, seed: Op, count: int, threads: int) -> None:
             ]
     graph.taken.update(block.ops[start:])
     new = dict(zip(outputs, results))
-    for op in (op for op in graph.ops if op in run.later):
+    for op in (op for op in graph.ops if op in run.later or op in views):
         list.__setitem__(op.operands, slice(None), [new.get(operand, operand) for operand in op.operands])
         list.append(block.ops, op)
     step.fetches[:] = [new.get(value, value) for value in step.fetches]

@@ -15,6 +15,9 @@ from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.views import inverse_permutation, replaced
 
 Rule = Callable[[Region, Op, list[View]], Any]
+_MIN_REUSE = 8
+_MIN_CHUNKED = 1 << 18
+_MAX_CHUNKS = 32
 _MIN_PADDED_BY_BORDERS = 4096
 
 
@@ -40,9 +43,10 @@ def _memory_order(views: Sequence[View], shape: Sequence[int]) -> list[int] | No
     for view in views:
         if view.node.op == "iota" or any(stride == 0 for _, stride in view.layout.modes):
             continue
-        strides = layouts.strides_along(view.layout, shape)
-        if strides is not None and (chosen is None or view.node.op == "input"):
-            chosen = sorted((a for a in range(len(shape)) if shape[a] > 1), key=lambda a: -abs(strides[a]))
+        axes = layouts.split(view.layout, shape)
+        if axes is not None and (chosen is None or view.node.op == "input"):
+            finest = {axis: min(abs(stride) for _, stride in modes) for axis, modes in enumerate(axes) if modes}
+            chosen = sorted(finest, key=finest.__getitem__, reverse=True)
     if chosen is None or chosen == sorted(chosen):
         return None
     return [axis for axis in range(len(shape)) if shape[axis] == 1] + chosen
@@ -70,6 +74,19 @@ def _spread(region: Region, view: View, small: tuple[int, ...], large: tuple[int
     return view if small == large else region.look(view, broadcasting(small, large))
 
 
+def _made_contiguous(region: Region, view: View) -> View:
+    """A small operand that is read many times over is first put in the order in which it is read."""
+    modes = view.layout.modes
+    if len(modes) < 2 or modes[-1][1] in (0, 1) or view.node.op == "iota":
+        return view
+    once = layout_of([mode for mode in modes if mode[1]], view.layout.offset)
+    if once.size * _MIN_REUSE > view.layout.size:
+        return view
+    strides = iter(dense_strides([size for size, stride in modes if stride]))
+    dense = layout_of((size, next(strides) if stride else 0) for size, stride in modes)
+    return View(region.copy(View(view.node, once)).node, dense)
+
+
 def _pointwise(region: Region, op: Op, operands: list[View]) -> View:
     (output,) = op.outputs
     shape = output.shape
@@ -77,6 +94,7 @@ def _pointwise(region: Region, op: Op, operands: list[View]) -> View:
     order = _memory_order(views, shape) if any(len(v.layout.modes) > 1 for v in views) and len(shape) > 1 else None
     if order is not None:  # so that, say, a channels-last image stays channels-last
         views = [region.look(view, permuting(shape, order)) for view in views]
+    views = [_made_contiguous(region, view) for view in views]
     attrs = tuple((name, str(value) if name == "dtype" else value) for name, value in op.attrs.items())
     node = region.add(op.type, math.prod(shape), output.dtype, in_one_nest(region, views), attrs)
     return node.whole if order is None else _restored(node, shape, order)
@@ -93,10 +111,28 @@ def _along(region: Region, op: Op, view: View, axes: Sequence[int]) -> tuple[Nod
     return node, kept
 
 
+def _in_two_steps(region: Region, node: Node) -> Node:
+    """A long reduction to a few results is first made over chunks of rows, which threads can share."""
+    (view,), chunks = node.inputs, next((n for n in range(_MAX_CHUNKS, 1, -1) if node.inner % n == 0), 1)
+    runs_down_columns = abs(view.layout.modes[-1][1]) != 1
+    if view.layout.size < _MIN_CHUNKED or node.inner < _MAX_CHUNKS**2 or not (runs_down_columns or node.size == 1):
+        return node
+    layout = layouts.compose(view.layout, permuting((node.size, chunks, node.inner // chunks), (1, 0, 2)))
+    if chunks == 1 or layout is None or not layouts.nest(cuts(layout) | {node.inner // chunks}):
+        return node
+    size = node.size
+    node.size, node.inner, node.inputs = chunks * size, node.inner // chunks, [View(view.node, layout)]
+    node.buffer.size *= chunks
+    total = region.add(node.op, size, node.dtype, [View(node, permuting((chunks, size), (1, 0)))])
+    total.inner = chunks
+    return total
+
+
 def _reduction(region: Region, op: Op, operands: list[View]) -> View:
     if op.outputs[0].size == op.operands[0].size:
         return operands[0]
     node, kept = _along(region, op, operands[0], op.attrs["axis"])
+    node = _in_two_steps(region, node)
     usual = sorted(kept)
     return _restored(node, [op.operands[0].shape[axis] for axis in usual], [usual.index(axis) for axis in kept])
 

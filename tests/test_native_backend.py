@@ -1,0 +1,164 @@
+"""What the native back end promises beyond right values: fusion, tiling, repeatability and portability."""
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+from staticgraph.executor.native import jit, machine
+from staticgraph.executor.native.emit import generate_loop
+from staticgraph.executor.native.layout import compose, layout_of
+from staticgraph.executor.native.sorting import generate_argsort
+from staticgraph.executor.native.target import AARCH64
+from tools.bench.kits import Staticgraph
+from tools.bench.models import MODELS
+
+# Odd sizes, large enough to be tiled and to use threads.
+SIZES = {
+    "mlp": {"batch": 67, "widths": (131, 150, 9)},
+    "burgers": {"batch": 331, "width": 27, "depth": 3},
+    "cnn": {"batch": 9, "side": 18, "channels": (3, 18, 7)},
+    "gpt": {"batch": 5, "length": 19, "width": 24, "heads": 2, "depth": 1, "vocab": 11},
+    "lstm": {"batch": 6, "length": 9, "width": 70, "vocab": 13},
+}
+
+
+def train(name, dtype="float64", **options):
+    """Three losses, the weights after them, and the plan."""
+    model = MODELS[name](dtype, **SIZES[name])
+    main, startup, loss = Staticgraph().build(model)
+    exe = sg.Executor(**options)
+    exe.run(startup)
+    losses = [exe.run(main, model.batch, [loss])[0] for _ in range(3)]
+    return losses, {name: exe.scope[name] for name in model.weights}, exe.prepare(main, model.batch, [loss], None)[2]
+
+
+def planned(build, feed, **options):
+    main, startup = sg.Program(), sg.Program()
+    with sg.program_guard(main, startup):
+        fetches = build(*(sg.data(name, array.shape, array.dtype) for name, array in feed.items()))
+    exe = sg.Executor(**options)
+    exe.run(startup)
+    return exe.run(main, feed, fetches), exe.prepare(main, feed, fetches, None)[2].runner
+
+
+@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize("target", ["host", "avx2"])
+def test_training_matches_the_reference(name, target, monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_TARGET", target)
+    try:
+        losses, weights, plan = train(name, threads=2)
+    except ValueError as error:
+        if "STATICGRAPH_TARGET" not in str(error):
+            raise
+        pytest.skip("this processor has no AVX2")
+    expected_losses, expected_weights, _ = train(name, backend="numpy")
+    np.testing.assert_allclose(losses, expected_losses, rtol=1e-9)
+    for key, weight in weights.items():
+        np.testing.assert_allclose(weight, expected_weights[key], rtol=0, atol=1e-9, err_msg=key)
+    assert name == "mlp" or any(kernel.kind == "tiles" for kernel in plan.runner.kernels)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_results_repeat_bit_for_bit(threads):
+    first, again = (train("burgers", "float32", threads=threads)[1] for _ in range(2))
+    assert all(first[key].tobytes() == again[key].tobytes() for key in first)
+
+
+def test_the_kernels_of_a_training_step_cross_compile_for_aarch64():
+    details = [site.details for site in train("gpt", "float32")[2].runner.kernels if site.kind in ("loop", "matmul")]
+    kernels = {item for pair in details for item in pair if hasattr(item, "stores")}
+    functions = [generate_loop(AARCH64, kernel) for kernel in kernels]
+    functions += [machine.generate_entry(AARCH64), machine.generate_worker(AARCH64)]
+    functions += [machine.generate_interpreter(AARCH64), generate_argsort(AARCH64, "float32")]
+    assert len(kernels) > 10
+    for function in functions:
+        image = jit.compile_object(function)
+        assert image[:4] == b"\x7fELF" and image[18] == 183  # the ELF number of AArch64
+
+
+def test_a_layer_is_one_kernel_and_so_is_a_softmax():
+    feed = {"x": np.ones((8, 20), "float32"), "w": np.ones((20, 30), "float32"), "b": np.ones(30, "float32")}
+    _, runner = planned(lambda x, w, b: [sg.tanh(x @ w + b)], feed)
+    assert [kernel.kind for kernel in runner.kernels] == ["matmul"]
+    _, runner = planned(lambda x, w, b: [sg.softmax(w * b)], feed)
+    assert [kernel.kind for kernel in runner.kernels] == ["loop"]
+
+
+def test_a_new_batch_size_compiles_nothing(monkeypatch):
+    main, startup = sg.Program(), sg.Program()
+    with sg.program_guard(main, startup):
+        x = sg.data("x", [None, 40])
+        sg.optimizer.Adam().minimize(sg.mean(sg.nn.LayerNorm(40)(x) ** 3))
+    exe = sg.Executor(threads=1)
+    exe.run(startup)
+    exe.run(main, {"x": np.ones((96, 40))})
+    monkeypatch.setattr(jit, "_link", None)
+    exe.run(main, {"x": np.ones((48, 40))})
+    assert exe.cache_info().misses == 3
+
+
+def test_operands_in_two_memory_orders():
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((3, 4, 5)), rng.standard_normal((5, 3, 4))
+
+    def build(x, y):
+        z = x.transpose(2, 0, 1) * y
+        return [z, z.sum((0, 2)), sg.concat([z, y], 1)[1:, ::-2]]
+
+    z = a.transpose(2, 0, 1) * b
+    for got, expected in zip(
+        planned(build, {"x": a, "y": b})[0], [z, z.sum((0, 2)), np.concatenate([z, b], 1)[1:, ::-2]]
+    ):
+        np.testing.assert_allclose(got, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("rows", [9000, 8191])
+def test_long_reductions_down_columns(rows):
+    x = np.random.default_rng(0).standard_normal((rows, 33))
+    results, _ = planned(lambda x: [x.sum(0), x.max(0), x.min(), x.var(0)], {"x": x}, threads=2)
+    for got, expected in zip(results, [x.sum(0), x.max(0), x.min(), x.var(0)]):
+        np.testing.assert_allclose(got, expected, rtol=1e-10)
+
+
+def test_each_loop_has_its_own_capacity(backend):
+    main = sg.Program()
+    with sg.program_guard(main, sg.Program()):
+        x, counts = sg.data("x", [None], "float64"), sg.data("counts", [2], "int64")
+        y = x
+        for count in (counts[0], counts[1]):
+            y = sg.while_loop(lambda i, y, count=count: i < count, lambda i, y: [i + 1, y * x], [0, y])[1]
+        (slope,) = sg.gradients(y, x)
+    exe = sg.Executor(backend)
+    for size, trips in [(1, [2, 3]), (2, [100, 3]), (1, [40, 3]), (1, [40, 40]), (2, [3, 200])]:
+        (value,) = exe.run(main, {"x": np.full(size, 1.01), "counts": trips}, [slope])
+        np.testing.assert_allclose(value, (sum(trips) + 1) * 1.01 ** sum(trips), rtol=1e-12)
+
+
+def test_only_an_optimizer_flushes_subnormals():
+    main, startup = sg.Program(), sg.Program()
+    with sg.program_guard(main, startup):
+        x, w = sg.data("x", [4]), sg.create_parameter([4], initializer=0)
+        small = x * 1e-10
+        sg.optimizer.SGD(1.0).minimize(sg.sum(w * small))
+    exe = sg.Executor()
+    exe.run(startup)
+    for _ in range(2):
+        (value,) = exe.run(main, {"x": np.full(4, 1e-30)}, [small])
+        np.testing.assert_array_equal(value, np.float32(1e-30) * np.float32(1e-10))
+        assert value[0] > 0
+
+
+def test_composed_layouts_index_as_their_parts_do():
+    rng, composed = np.random.default_rng(0), 0
+
+    def indices(layout):
+        grids = np.indices([size for size, _ in layout.modes]).reshape(len(layout.modes), layout.size)
+        return layout.offset + np.array([stride for _, stride in layout.modes], int) @ grids
+
+    for _ in range(3000):
+        outer = layout_of(zip(rng.integers(1, 5, 3).tolist(), rng.integers(-9, 9, 3).tolist()))
+        inner = layout_of(zip(rng.integers(1, 5, 2).tolist(), rng.integers(-4, 9, 2).tolist()), int(rng.integers(9)))
+        if indices(inner).min() >= 0 and indices(inner).max() < outer.size and (both := compose(outer, inner)):
+            np.testing.assert_array_equal(indices(both), indices(outer)[indices(inner)])
+            composed += 1
+    assert composed > 300
