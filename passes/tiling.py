@@ -84,10 +84,12 @@ class _Run:
         graph = self.graph
         queue = [-graph.position[x.op] for op in self.splits for x in op.inputs if x.op and x.op not in self.splits]
         heapq.heapify(queue)
+        seen = set(self.splits)
         while queue:
             op = graph.ops[-heapq.heappop(queue)]
-            if op in self.splits or len(op.outputs) > 1 or op.outputs[0] in graph.results:
+            if op in seen or len(op.outputs) > 1 or op.outputs[0] in graph.results:
                 continue
+            seen.add(op)  # the latest come first, so its readers are settled by now
             (output,) = op.outputs
             if not all(reader in self.splits for reader in graph.readers[output]):
                 continue
