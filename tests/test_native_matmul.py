@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from staticgraph.errors import InvalidValueError
 from staticgraph.executor.native import jit
-from staticgraph.executor.native.matmul import Product, packing, plan, plan_packing, plan_product, steps, tiles
+from staticgraph.executor.native.matmul import Product, packing, plan, plan_packing, plan_product, shapes, steps, tiles
 from staticgraph.executor.native.target import AARCH64, current_target
 
 WORD, POINTER = ctypes.c_int64, ctypes.c_void_p
@@ -165,6 +165,35 @@ def test_products_larger_than_the_caches(transposed, options):
         check(rng, plain(m, k, n, transposed, **options), current_target(), 2 if "b" in transposed else 1)
 
 
+@pytest.fixture
+def always_turning(monkeypatch):
+    monkeypatch.setattr(plan, "is_worth_turning", lambda work, target, itemsize, depth: work.rows[-1].a == itemsize)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_turned_products(target, dtype, always_turning):
+    rng = np.random.default_rng(5)
+    for m, k, n in [(2, 3, 1), (8, 8, 8), (32, 5, 7), (75, 700, 2), (27, 9, 19)]:
+        for options in ({}, {"accumulate": True}, {"epilogue": True}):
+            check(rng, plain(m, k, n, "ab", dtype, **options), target)
+
+
+def test_turned_products_in_blocks_batches_and_threads(always_turning):
+    rng = np.random.default_rng(6)
+    for m, k, n in [(608, 300, 4), (64, 40, 600), (288, 40, 152)]:
+        for options in ({}, {"epilogue": True}):
+            product = plain(m, k, n, "a", **options)
+            batch = ((2, 2 * m * k, k * n, 2 * m * n), (2, m * k, 0, m * n))
+            check(rng, product._replace(batch=batch), current_target(), 6)
+            check(rng, product, current_target(), 2)
+
+
+def test_only_a_transposed_a_turns_a_narrow_product(target):
+    assert plan._Planner(plain(512, 128, 1, "a"), target, may_turn=True).turned
+    assert not plan._Planner(plain(512, 128, 1), target, may_turn=True).turned
+    assert not plan._Planner(plain(512, 128, 512, "a"), target, may_turn=True).turned
+
+
 def test_every_small_height():
     rng = np.random.default_rng(3)
     for m in range(1, 27):
@@ -209,7 +238,8 @@ def test_cross_compiles_for_aarch64(itemsize):
         steps.generate_entry(AARCH64),
         steps.generate_walker(AARCH64),
         steps.generate_epilogue_call(AARCH64),
-        tiles.generate_tiles(AARCH64, itemsize, tiles.tallest_tile(AARCH64, 4), 4, True, False),
+        tiles.generate_tiles(AARCH64, itemsize, shapes.tallest_tile(AARCH64, 4), 4, True, False),
+        tiles.generate_tiles(AARCH64, itemsize, 7, 2, True, False, True, True),
         packing.generate_copy(AARCH64, itemsize),
         packing.generate_transpose(AARCH64, itemsize, 16 // itemsize),
     ]:

@@ -70,7 +70,7 @@ def generate_transpose(target: Target, itemsize: int, piece: int) -> Function:
             old = group.offset(I8, term * table.source_term)
             pieces = [fn.load(element.times(piece), old.offset(I8, fn.word(offsets, lane))) for lane in range(lanes)]
             new = panel.offset(element, first).offset(I8, term * table.panel_term)
-            for row in _transpose_squares([_join(pieces[index::piece]) for index in range(piece)], itemsize):
+            for row in transpose_squares([_join(pieces[index::piece]) for index in range(piece)], itemsize):
                 fn.store(row, new)
                 new = new.offset(I8, table.panel_term)
     return fn
@@ -86,7 +86,7 @@ def _join(parts: list[Val]) -> Val:
     return low.shuffle(high, range(2 * low.type.lanes))
 
 
-def _transpose_squares(rows: list[Val], itemsize: int) -> list[Val]:
+def transpose_squares(rows: list[Val], itemsize: int) -> list[Val]:
     """Transpose each of the squares that lie side by side in these rows, with one cheap shuffle a row a stage."""
     lanes, short = rows[0].type.lanes, min(len(rows), 16 // itemsize)
     span = short // 2

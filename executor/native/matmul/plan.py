@@ -7,6 +7,14 @@ import math
 from staticgraph.executor.native import jit
 from staticgraph.executor.native.matmul.packing import PackTable, packing_step
 from staticgraph.executor.native.matmul.product import Product, Routine
+from staticgraph.executor.native.matmul.shapes import (
+    best_panel,
+    is_worth_turning,
+    tallest_tile,
+    tile_heights,
+    turned_heights,
+    turned_panel,
+)
 from staticgraph.executor.native.matmul.sharing import share
 from staticgraph.executor.native.matmul.steps import (
     EXTRA,
@@ -22,14 +30,7 @@ from staticgraph.executor.native.matmul.steps import (
     redirect,
     repeat,
 )
-from staticgraph.executor.native.matmul.tiles import (
-    CACHE_LINE,
-    TileTable,
-    generate_tiles,
-    panel_vectors,
-    tallest_tile,
-    tile_heights,
-)
+from staticgraph.executor.native.matmul.tiles import CACHE_LINE, TileTable, generate_tiles
 from staticgraph.executor.native.matmul.work import (
     COLUMNS,
     ROWS,
@@ -39,6 +40,7 @@ from staticgraph.executor.native.matmul.work import (
     Work,
     cut,
     dense,
+    exchanged,
     loop_over,
     merged,
     round_up,
@@ -57,6 +59,7 @@ _EPILOGUE_BYTES = 64 << 10
 _FAR_B_BYTES = 128 << 10  # from which B is probably not in the second-level cache, and is worth prefetching
 _FAR_C_BYTES = 512 << 10
 _RUN = 16  # terms between bursts of prefetches
+_LEAD = 1  # runs from the last prefetch of C to its use
 _PAGE = 4096  # addresses this far apart compete for one set of the first-level cache
 
 Fetch = tuple[int, int, int]  # rows to prefetch, the bytes of each, and their stride
@@ -64,11 +67,12 @@ Fetch = tuple[int, int, int]  # rows to prefetch, the bytes of each, and their s
 
 def plan_product(product: Product, target: Target, threads: int) -> Routine:
     """The routine that computes `product` on up to `threads` threads."""
-    planner = _Planner(product, target)
-    tasks = share(planner.work, threads, planner.panel, planner.lanes, planner.task)
+    planner = _Planner(product, target, may_turn=True)
+    tile = (planner.row_unit if planner.turned else 1, planner.column_unit)
+    tasks = share(planner.work, threads, tile, planner.lanes, planner.task)
     if product.epilogue:
         tasks = [redirect(steps, C, NULL) for steps in tasks]
-    return assemble(tasks, (1, 2, 3), target, planner.scratch_bytes)
+    return assemble(tasks, (2, 1, 3) if planner.turned else (1, 2, 3), target, planner.scratch_bytes)
 
 
 def plan_packing(product: Product, target: Target, threads: int) -> tuple[Routine, int] | None:
@@ -77,30 +81,24 @@ def plan_packing(product: Product, target: Target, threads: int) -> tuple[Routin
     None when B varies over the batch or is as good as packed. The format depends only on the dtype, the
     target and the sizes of n and k.
     """
-    planner = _Planner(product._replace(packed=False), target)
+    planner = _Planner(product._replace(packed=False), target, may_turn=False)
     work = planner.work
     if total(work.batch) > 1 or planner.is_one_panel(work):
         return None
     (columns,), column_bytes = work.columns, total(work.terms) * planner.itemsize
     # Packing moves about as much as a product with this many rows computes.
     copying = work._replace(rows=(Axis(8, 0, 0, 0),), columns=(columns._replace(c=column_bytes),))
-    tasks = share(copying, threads, planner.panel, planner.lanes, planner.pack_b)
+    tasks = share(copying, threads, (1, planner.panel), planner.lanes, planner.pack_b)
     return assemble(tasks, (0, 1, 2), target, 0), round_up(columns.size, planner.panel) * column_bytes
 
 
 class _Planner:
     """Each method plans one level of the nest, from `task` down to `tiles`."""
 
-    def __init__(self, product: Product, target: Target) -> None:
+    def __init__(self, product: Product, target: Target, may_turn: bool) -> None:
         self.itemsize = item = {"float32": 4, "float64": 8}[product.dtype]
         self.n, self.epilogue, self.cheap_masks = product.n[0], product.epilogue, target.has_avx512
         self.machine = target
-        if target.vector_bytes == 64 and self.n * item <= 32:  # half vectors will do, and they broadcast faster
-            target = target._replace(vector_bytes=32)
-        self.target, self.lanes = target, target.lanes(item)
-        vectors = panel_vectors(target, -(-self.n // self.lanes))
-        self.panel, self.panel_stride = vectors * self.lanes, vectors * target.vector_bytes
-        self.tallest = tallest_tile(target, vectors)
         self.scratch_bytes = self.scratch_used = 0
 
         m, a_row, c_row = product.m
@@ -119,25 +117,39 @@ class _Planner:
             packed=False,
             far=math.prod(level[0] for level in product.k) * self.n * item > _FAR_B_BYTES,
         )
+        self.turned = may_turn and not product.packed and is_worth_turning(self.work, target, item, _SLICE_DEPTH)
+        width = self.work.rows[-1].size if self.turned else self.n
+        if target.vector_bytes == 64 and width * item <= 32:  # half vectors will do, and they broadcast faster
+            target = target._replace(vector_bytes=32)
+        self.target, self.lanes = target, target.lanes(item)
+        across = -(-width // self.lanes)
+        vectors, _ = turned_panel(target, across, self.n) if self.turned else best_panel(target, across)
+        if self.turned:
+            self.work = exchanged(self.work)._replace(far=total(self.work.terms) * width * item > _FAR_B_BYTES)
+        self.panel, self.panel_stride = vectors * self.lanes, vectors * target.vector_bytes
+        self.tallest = tallest_tile(target, vectors)
+        # C is best cut at multiples of these.
+        self.row_unit = self.panel if self.turned else self.tallest
+        self.column_unit = self.machine.lanes(item) if self.turned else self.panel
         if product.packed:
             self.work = self.as_packed(self.work)
         c_bytes = total(outer) * self.n * item * (8 if product.accumulate else 1)  # loads stall, where stores queue
         in_order = self.n <= self.panel * (1 if product.accumulate else 2)  # which the hardware prefetches by itself
-        self.far_c = c_bytes > _FAR_C_BYTES and not (self.epilogue or in_order)
+        self.far_c = c_bytes > _FAR_C_BYTES and not (self.epilogue or self.turned or in_order)
         self.planned_tiles: dict[tuple[Work, Fetch], Steps] = {}
 
     def task(self, work: Work) -> Steps:
         entry = work._replace(batch=())
-        return loop_over(work.batch, self.with_epilogue(entry) if self.epilogue else self.blocks(entry))
+        return loop_over(work.batch, self.with_epilogue(entry) if self.epilogue else self.multiply(entry))
 
     def with_epilogue(self, work: Work) -> Steps:
         """Finish C block by block, in scratch."""
         rows = total(work.rows)
         width = min(_KEPT_BYTES // (total(work.terms) * self.itemsize), 512)
-        if rows <= _BLOCK_ROWS or width < min(2 * self.panel, work.columns[0].size):
+        if rows <= _BLOCK_ROWS or self.turned or width < min(2 * self.panel, work.columns[0].size):
             height = min(rows, _BLOCK_ROWS)
             width = max(_EPILOGUE_BYTES // (height * self.itemsize), (2 if rows == height else 4) * self.panel)
-            return cut(work, COLUMNS, width, lambda part: self.finish_rows(part, height), self.panel)
+            return cut(work, COLUMNS, width, lambda part: self.finish_rows(part, height), self.column_unit)
 
         def blocks(part: Work) -> Steps:  # B stays in cache for the whole sum
             return self.finish_rows(part, max(_EPILOGUE_BYTES // (part.columns[0].size * self.itemsize), 48))
@@ -150,7 +162,7 @@ class _Planner:
             if level.c != consecutive * self.n:
                 break
             consecutive *= level.size
-        return cut(work, ROWS, min(limit, consecutive), self.finish_block, min(self.tallest, consecutive))
+        return cut(work, ROWS, min(limit, consecutive), self.finish_block, min(self.row_unit, consecutive))
 
     def finish_block(self, work: Work) -> Steps:
         (columns,), rows = work.columns, total(work.rows)
@@ -158,11 +170,17 @@ class _Planner:
         in_scratch = work._replace(
             rows=dense(work.rows, "c", stride * self.itemsize), columns=(columns._replace(c=self.itemsize),)
         )
-        block, steps = self.with_scratch(rows * stride * self.itemsize, self.blocks, in_scratch)
+        block, steps = self.with_scratch(rows * stride * self.itemsize, self.multiply, in_scratch)
         return [
             *redirect(steps, C, SCRATCH, block),
             epilogue_step(self.machine, block, stride, rows, columns.size, self.n),
         ]
+
+    def multiply(self, work: Work) -> Steps:
+        """From here down, the rows of a turned product are the columns of C."""
+        if not self.turned:
+            return self.blocks(work)
+        return loop_over(work.rows[:-1], self.blocks(work._replace(rows=work.columns, columns=work.rows[-1:])))
 
     def blocks(self, work: Work) -> Steps:
         """Cut A into blocks that stay in the second-level cache while B streams past."""
@@ -246,22 +264,26 @@ class _Planner:
         if outer and row.size < 4:  # let tiles run along a longer level
             *outer, row = sorted(work.rows, key=lambda level: level.size)
         run, term = (Axis(1, 0, 0, 0), *work.terms)[-2:]
-        if fetch[0] and run.size == 1 and term.size % _RUN == 0:
+        if (fetch[0] or self.far_c) and run.size == 1 and term.size % _RUN == 0:
             run, term = Axis(term.size // _RUN, term.a * _RUN, term.b * _RUN, 0), term.sized(_RUN)
         vectors = -(-work.columns[0].size // self.lanes)
         last_lanes = work.columns[0].size - (vectors - 1) * self.lanes
         mask_b = last_lanes < self.lanes and not work.packed  # packed rows are padded, as are blocks in scratch
-        ragged = mask_b or (last_lanes < self.lanes and not self.epilogue)
+        ragged = mask_b or (last_lanes < self.lanes and (self.turned or not self.epilogue))
+        heights = (turned_heights if self.turned else tile_heights)(row.size, tallest_tile(self.target, vectors))
+        c_row = work.columns[0].c if self.turned else row.c
         steps, start = [], 0
-        for height, count in tile_heights(row.size, tallest_tile(self.target, vectors)):
+        for height, count in heights:
             table = TileTable(
-                tiles=count, a_tile=height * row.a, c_tile=height * row.c, a_row=row.a, c_row=row.c,
+                tiles=count, a_tile=height * row.a, c_tile=height * row.c, a_row=row.a, c_row=c_row,
                 runs=run.size, a_run=run.a, b_run=run.b, depth=term.size, a_term=term.a, b_term=term.b,
-                accumulate=work.accumulate, last_lanes=last_lanes, c_fetch_rows=height if self.far_c else 0,
+                accumulate=work.accumulate, last_lanes=last_lanes,
+                c_fetch_rows=-(-height // max(run.size - _LEAD, 1)), c_fetch_total=height if self.far_c else 0,
                 fetch_rows=-(-fetch[0] // (count * run.size)), fetch_bytes=fetch[1], fetch_stride=fetch[2],
                 fetch_total=0 if start else fetch[0],
             )  # fmt: skip
-            code = jit.load(generate_tiles, self.target, self.itemsize, height, vectors, ragged, mask_b)
+            form = (ragged, mask_b, self.turned, self.turned and work.accumulate)
+            code = jit.load(generate_tiles, self.target, self.itemsize, height, vectors, *form)
             steps += repeat([Step(code, table)], row[1:], start)
             start += height * count
         return loop_over(tuple(outer), steps)

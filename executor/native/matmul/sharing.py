@@ -13,11 +13,11 @@ _LEAST_SHARE = 12_000  # vector multiply-adds: about two microseconds, where wak
 _FETCH_COST = 8  # of bringing one vector of an operand to a core, in multiply-adds
 
 
-def share(work: Work, threads: int, panel: int, lanes: int, body: Body) -> list[Steps]:
-    """At most one task for each thread: a grid over batch, rows and whole panels of columns."""
+def share(work: Work, threads: int, tile: tuple[int, int], lanes: int, body: Body) -> list[Steps]:
+    """At most one task for each thread: a grid over batch, rows and columns, cut at multiples of `tile`."""
     axes = (*work.batch, *work.rows, *work.columns)
     rows_at = len(work.batch)
-    units = [1] * (len(axes) - 1) + [panel]
+    units = [1] * (len(axes) - 2) + [*tile]
     grains = [-(-axis.size // unit) if axis.c else 1 for axis, unit in zip(axes, units)]
     depth = total(work.terms)
     effort = total(axes[:-1]) * -(-axes[-1].size // lanes) * depth

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from staticgraph.executor.native.llvm import F32, F64, I8, Cell, Function, Val
+from staticgraph.executor.native.matmul.packing import transpose_squares
+from staticgraph.executor.native.matmul.shapes import row_pieces
 from staticgraph.executor.native.matmul.steps import Table, new_kernel, opaque, walk
 from staticgraph.executor.native.target import Target
 
 CACHE_LINE = 64
-_MOST_ROWS = 12  # each row's offset in A takes a general register
 
 
 class TileTable(NamedTuple):
@@ -30,50 +30,28 @@ class TileTable(NamedTuple):
     b_term: Any
     accumulate: Any
     last_lanes: Any
-    c_fetch_rows: Any
+    c_fetch_rows: Any  # each run prefetches this many of the tile's rows of C
+    c_fetch_total: Any
     fetch_rows: Any  # each run prefetches this many rows of `fetch_bytes`, walking on from the fourth pointer
     fetch_bytes: Any
     fetch_stride: Any
     fetch_total: Any
 
 
-def tallest_tile(target: Target, vectors: int) -> int:
-    """The most rows whose sums fit in registers beside one row of B and one element of A."""
-    spare = target.vector_registers - vectors - (1 if target.has_fma else 2)
-    rows = min(spare // vectors, _MOST_ROWS)
-    return 8 if rows == 9 else rows  # eight divides more sizes, so it needs fewer kernels
-
-
-@functools.lru_cache(maxsize=1024)
-def panel_vectors(target: Target, vectors: int) -> int:
-    """How many vectors wide to cut B's panels, when its rows are `vectors` long."""
-    slowdown = {4: 1.0, 3: 1.03, 5: 1.03, 2: 1.08, 1: 1.5} if target.vector_registers >= 32 else {2: 1.0, 1: 1.4}
-
-    def cost(width: int) -> float:
-        whole, rest = divmod(vectors, width)
-        return whole * width * slowdown[width] + rest * slowdown.get(rest, 0)
-
-    return min((width for width in slowdown if width <= vectors), key=cost)
-
-
-def tile_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
-    """(height, count) pairs that cover the rows with no short tile, and with few distinct heights."""
-    tiles = -(-rows // tallest)
-    missing = tiles * tallest - rows
-    for drop in (tallest // 3, 1):
-        if drop and missing % drop == 0 and missing // drop <= tiles:
-            pairs = [(tallest, tiles - missing // drop), (tallest - drop, missing // drop)]
-            break
-    else:
-        height, taller = divmod(rows, tiles)
-        pairs = [(height + 1, taller), (height, tiles - taller)]
-    return [pair for pair in pairs if pair[1]]
-
-
-def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragged: bool, mask_b: bool) -> Function:
+def generate_tiles(
+    target: Target,
+    itemsize: int,
+    rows: int,
+    vectors: int,
+    ragged: bool,
+    mask_b: bool,
+    turned: bool = False,
+    adds: bool = False,
+) -> Function:
     """A column of tiles against one panel of B.
 
     A ragged tile masks the last vector of C, and that of B with `mask_b`. Where masks are dear, B is padded instead.
+    A turned tile has long code for its stores, so it knows beforehand whether it `adds` to C.
     """
     fn = new_kernel(target)
     element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
@@ -88,11 +66,15 @@ def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragge
     fetch_left, fetch_at = fn.cell(table.fetch_total), fn.cell(ahead)
 
     with walk(fn, table.tiles, (a, lambda: table.a_tile), (c, lambda: table.c_tile)) as (a_tile, c_tile):
-        with fn.when(table.c_fetch_rows.ne(0)), walk(fn, table.c_fetch_rows, (c_tile, lambda: table.c_row)) as (c_row,):
-            for byte in range(0, vectors * target.vector_bytes + 1, CACHE_LINE):
-                fn.prefetch(c_row.offset(I8, min(byte, vectors * target.vector_bytes - 1)), 2)
+        c_left, c_at = fn.cell(table.c_fetch_total), fn.cell(c_tile)
         sums = [[fn.cell(fn.const(vector, 0)) for _ in range(vectors)] for _ in range(rows)]
         with walk(fn, table.runs, (a_tile, lambda: table.a_run), (b, lambda: table.b_run)) as (a_run, b_run):
+            with fn.when(c_left.get() > 0):
+                with walk(fn, table.c_fetch_rows, (c_at.get(), lambda: table.c_row)) as (c_row,):
+                    for byte in range(0, vectors * target.vector_bytes + 1, CACHE_LINE):
+                        fn.prefetch(c_row.offset(I8, min(byte, vectors * target.vector_bytes - 1)), 2)
+                c_at.set(c_row.offset(I8, table.c_row))
+                c_left.set(c_left.get() - table.c_fetch_rows)
             with fn.when(fetch_left.get() > 0):
                 with walk(fn, table.fetch_rows, (fetch_at.get(), lambda: table.fetch_stride)) as (start,):
                     _fetch(start, table.fetch_bytes)
@@ -108,11 +90,15 @@ def generate_tiles(target: Target, itemsize: int, rows: int, vectors: int, ragge
                     factor = fn.load(element, a_at[row // span].offset(I8, a_rows[row % span])).splat(lanes)
                     for total, b_vector in zip(row_sums, b_row):
                         total.set(fn.fma(factor, b_vector, total.get()))
-        with fn.when(table.accumulate.ne(0)):
+        if turned:
+            totals = [[total.get() for total in row_sums] for row_sums in sums]
+            _store_turned(totals, c_tile, table.c_row, table.last_lanes if ragged else None, adds)
+        else:
+            with fn.when(table.accumulate.ne(0)):
+                for total, place, mask in _places(sums, c_tile, table.c_row, c_masks):
+                    total.set(total.get() + fn.load(vector, place, mask))
             for total, place, mask in _places(sums, c_tile, table.c_row, c_masks):
-                total.set(total.get() + fn.load(vector, place, mask))
-        for total, place, mask in _places(sums, c_tile, table.c_row, c_masks):
-            fn.store(total.get(), place, mask)
+                fn.store(total.get(), place, mask)
     return fn
 
 
@@ -128,3 +114,24 @@ def _places(
         for index, (total, mask) in enumerate(zip(row_sums, masks)):
             yield total, c_row.offset(total.type, index * total.type.lanes), mask
         c_row = c_row.offset(I8, stride)
+
+
+def _store_turned(sums: list[list[Val]], c_row: Val, stride: Val, last_lanes: Val | None, accumulate: bool) -> None:
+    """Each lane of the tile becomes a row of C. `last_lanes` of the last vector are real, or all if it is None."""
+    fn, vector = c_row.fn, sums[0][0].type
+    itemsize, done = vector.bits // 8, fn.label()
+    for index, column in enumerate(zip(*sums)):
+        squares, start = {}, 0
+        for piece in row_pieces(len(sums), vector.lanes * itemsize, itemsize):
+            squares[start] = transpose_squares(list(column[start : start + piece]), itemsize)
+            start += piece
+        for lane in range(vector.lanes):
+            if last_lanes is not None and index == len(sums[0]) - 1 and lane:
+                fn.jump_if(last_lanes.eq(lane), done)
+            for start, rows in squares.items():
+                row, first = rows[lane % len(rows)], lane - lane % len(rows)
+                part = row.shuffle(row, range(first, first + len(rows))) if len(rows) > 1 else row.lane(lane)
+                place = c_row.offset(vector, start)
+                fn.store(part + fn.load(part.type, place) if accumulate else part, place)
+            c_row = c_row.offset(I8, stride)
+    fn.place(done)

@@ -71,6 +71,15 @@ def dense(levels: Levels, operand: str, stride: int) -> Levels:
     return tuple(reversed(result))
 
 
+def exchanged(work: Work) -> Work:
+    """The same work with A and B trading places."""
+
+    def trade(levels: Levels) -> Levels:
+        return tuple(Axis(size, b, a, c) for size, a, b, c in levels)
+
+    return Work(trade(work.batch), trade(work.rows), trade(work.columns), trade(work.terms), *work[4:])
+
+
 def loop_over(levels: Levels, steps: Steps) -> Steps:
     for level in reversed(levels):
         steps = repeat(steps, level[1:], 0, level.size)
