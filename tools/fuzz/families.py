@@ -1,6 +1,7 @@
 """One function for each family of ops. Each adds a few statements, or raises Unsuitable."""
 
 import math
+import string
 
 from fuzz.script import listed
 from fuzz.writer import FLOATS, INTS, require
@@ -13,6 +14,11 @@ _ANYWHERE = (
 _WITHIN_ONE = "exp exp expm1 log1p sinh cosh tan arcsin arccos i0 i1".split()
 _POSITIVE = "sqrt rsqrt reciprocal log log2".split()
 _EXACT = "negative abs square sign relu".split()
+_NEAR_IDENTITIES = (
+    "{0} + 0", "0 + {0}", "{0} - 0", "0 - {0}", "{0} + -0.0", "{0} - -0.0", "{0} * 1", "{0} * 0", "{0} * -1", "{0} / 1",
+    "{0} / 4", "{0} / 3", "{0} - {0}", "{0} / {0}", "{0} == {0}", "-(-{0})", "{0} ** 1", "{0} ** 2", "{0} ** 0.5",
+    "{0} % 4", "{0} // -1", "{0} + -{1}", "{0} - -{1}", "-{0} * {1}", "-{0} * 2", "sg.where(True, {0}, {1})",
+)  # fmt: skip
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 
@@ -47,6 +53,15 @@ def binary(w):
             ]
         )
     )
+
+
+def near_identity(w):
+    """What a simplifier is tempted to rewrite, on an input with the values that could tell."""
+    x = w.pick(NUMBERS)
+    if x.dtype in FLOATS and w.chance(0.6):
+        x = w.input(x.shape, x.dtype, contents="special")
+    for form in w.sample(_NEAR_IDENTITIES, 3):
+        w.let(form.format(x, w.beside(x, x.dtype)) if "{1}" in form else form.format(x))
 
 
 def logic(w):
@@ -106,6 +121,17 @@ def views(w):
     for _ in range(w.randint(1, 3)):
         x = view_of(w, x)
     return x
+
+
+def folded_views(w):
+    """A part of a reshaped transpose, whose indices carry from one axis of the memory into the next."""
+    x = w.pick(rank=2, where=lambda x: sum(size > 1 for size in x.shape) > 1)
+    x = w.let(f"sg.transpose({x}, {w.sample(range(x.ndim), x.ndim)})" if w.chance(0.5) else f"{x}[..., 1:]")
+    x = w.let(f"sg.reshape({x}, {_factors(w, math.prod(x.shape)) if w.chance(0.5) else (math.prod(x.shape),)})")
+    for _ in range(2):
+        starts = [w.randint(0, size // 2) for size in x.shape]
+        parts = (f"{start}:{start + w.randint(1, 9)}:{w.choice([1, 1, 2, 3])}" for start in starts)
+        w.let(f"{x}[{listed(parts)}]" if w.chance(0.7) else f"sg.flip({x})[{listed(parts)}]")
 
 
 def assembly(w):
@@ -196,7 +222,7 @@ def product(w):
     elif kind < 8 and x.ndim > 1:
         y = w.let(w.choice([f"{x} @ {x}.mT", f"{x}.mT @ {x}"]))
     else:
-        letters = "abcdef"[: x.ndim]
+        letters = string.ascii_lowercase[: x.ndim]
         shared = w.sample(letters, w.randint(1, min(x.ndim, 3)))
         kept = [letter for letter in letters if letter not in shared or w.chance(0.25)] + ["z"]
         other = w.shaped([*(x.shape[letters.index(letter)] for letter in shared), w.size(20)], x.dtype)
@@ -293,4 +319,5 @@ def callback(w):
 WEIGHTS = {
     unary: 10, binary: 14, logic: 5, views: 14, assembly: 7, reduction: 9, row_passes: 4, siblings: 3,
     normalization: 3, product: 8, indexing: 7, spatial: 2, attention: 0.5, loss: 1.5, creation: 3, callback: 0.5,
+    near_identity: 4, folded_views: 4,
 }  # fmt: skip

@@ -21,12 +21,12 @@ def generate(seed):
         variants=(w.choice(list(VARIANTS)),),
     )
     if w.chance(0.1):
-        _training_step(w)
+        _attempt(w, _training_step)
     elif w.chance(0.03):
         _long_chain(w)
     else:
         _free_form(w, favours_products=settings.splits_everything and w.chance(0.6))
-    fetches = [x for x in w.unread.values() if x in w.visible][-5:]
+    fetches = [x for x in w.unread.values() if x in w.visible][-8:]
     fetches += [w.choice(w.visible + fetches) for _ in range(w.choice([0, 0, 1, 2]) or not fetches)]
     if w.slots and w.chance(0.15):
         fetches.append(w.append([w.value((), "float32")], "inputs.failing_at_first()"))
@@ -103,6 +103,9 @@ def _update(w, slot, value):
 def _updates(w):
     slots = w.sample(w.slots, min(w.randint(1, 3), len(w.slots)))
     values = [w.like(slot) for slot in slots]
+    for slot in slots:  # a reader of the old value that is recorded after the new one
+        if slot.ndim and w.chance(0.3):
+            w.let(w.choice([f"sg.cumsum({slot}, 0)", f"sg.flip({slot})", f"sg.sum({slot})"]))
     values = [w.let(f"sg.assign({value})") if value in w.slots else value for value in values]  # so that swaps swap
     for slot, value in zip(slots, values):
         _update(w, slot, value)

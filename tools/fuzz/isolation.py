@@ -25,8 +25,8 @@ def _outcome(job):
     except Mismatch as mismatch:
         return Outcome(f"mismatch ({str(mismatch).partition(':')[0]})", str(mismatch))
     except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1].name
-        return Outcome(f"{type(error).__name__} in {place}", traceback.format_exc(limit=-6))
+        place = "" if isinstance(error, RecursionError) else f" in {traceback.extract_tb(error.__traceback__)[-1].name}"
+        return Outcome(type(error).__name__ + place, traceback.format_exc(limit=-6))
 
 
 def _serve(connection, parents_end):

@@ -105,10 +105,10 @@ class Writer(random.Random):
     def dtype(self):
         return self.float if self.chance(0.75) else self.choice([*FLOATS, *INTS, "bool"])
 
-    def input(self, shape, dtype, kind=None, scale=1):
+    def input(self, shape, dtype, kind=None, scale=1, contents=None):
         kind = kind or self.choices(["feed", "state", "constant"], [6, 3, 1])[0]
         value, scaled = self.value(shape, dtype), f", scale={scale:.3g}" * (scale != 1)
-        expression = f"inputs.{kind}({self.count}, {value.shape}, {dtype!r}, {self.contents!r}{scaled})"
+        expression = f"inputs.{kind}({self.count}, {value.shape}, {dtype!r}, {contents or self.contents!r}{scaled})"
         self.declarations.append(Statement((value,), expression))
         self.visible.append(value)
         self.leaves += [value] * (dtype in FLOATS and kind != "constant")
