@@ -122,6 +122,10 @@ def _splitting_everything():
     """Small programs then take the paths that only large ones do, at a fraction of the cost."""
     with (
         mock.patch("staticgraph.executor.native.assembler._WORK_PER_SHARE", 1),
+        mock.patch("staticgraph.executor.native.fusion._UNCACHED_BYTES", 64),
+        mock.patch.multiple(
+            "staticgraph.executor.native.translate", _MIN_CHUNKED=1, _MAX_CHUNKS=3, _MIN_PADDED_BY_BORDERS=1
+        ),
         mock.patch("staticgraph.passes.tiling._Run.tile_count", _most_tiles),
     ):
         yield

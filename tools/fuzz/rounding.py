@@ -22,6 +22,7 @@ _ULPS = {**dict.fromkeys(_ARITHMETIC, 1), **dict.fromkeys(_FUNCTIONS, 4), "besse
 _SUMS = {"sum", "cumsum", "matmul", "scatter"}
 _PRODUCTS = {"prod", "cumprod"}
 _ANY_ZERO = {"sum", "matmul", "scatter", "max", "min", "maximum", "minimum"}  # whose zeros may have either sign
+_MAX_FLOAT32_TERMS = 256  # a longer sum must not lose more than one of this length
 _MAX_SAMPLES = 60
 _MARGIN = 2  # on the largest deviation seen
 _CLOSE_ULPS = 4
@@ -49,11 +50,13 @@ def _error_bound(op, operands, result):
         return 0
     if op.type in ("matmul", "scatter"):
         terms = operands[0].shape[-1] if op.type == "matmul" else 1 + operands[1].size / result.size
-    # Any order of summing is right. Each partial sum is rounded, and those errors add like a random walk.
     total = op.definition.compute(*(np.abs(x) if x.dtype.kind == "f" else x for x in operands), **op.attrs)
     if _is_short(result).all() and all(_is_short(x).all() for x in [*operands, total]):
         return 0
-    return total + math.sqrt(terms) * np.abs(result) / 2
+    # Any order of summing is right. The partial sums' errors add like a random walk, but equal terms round alike:
+    # up to terms / 4 in all, which the noise's range and the margin make of terms / 16.
+    in_a_row = min(terms, _MAX_FLOAT32_TERMS) if op.type == "sum" and result.dtype == "float32" else terms
+    return total + max(math.sqrt(terms) / 2, in_a_row / 16) * np.abs(result)
 
 
 def _may_overflow(op, operands):
