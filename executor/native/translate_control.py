@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-
 from staticgraph.executor.native import layout as layouts
 from staticgraph.executor.native.layout import Layout, layout_of
 from staticgraph.executor.native.nodes import GENERATED, Buffer, Node, View

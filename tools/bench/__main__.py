@@ -111,9 +111,7 @@ def main() -> None:
         for name in options.models:
             print(json.dumps(measure(options.only, name, options)))
         return
-    print(
-        "| model | ours, ms | JAX, ms | PyTorch, ms | speed-up | first step, s: cold / warm / JAX | peak MB: ours / leanest peer |"
-    )
+    print("| model | ours, ms | JAX | PyTorch | speed-up | first step, s: cold / warm / JAX | MB: ours / peer |")
     print("|---" * 7 + "|")
     table = {}
     for name in options.models:
