@@ -352,3 +352,14 @@ def test_a_chain_of_50000_ops_is_freed_without_recursion(differentiate, no_colle
         close(x.grad, 1.00001**50_000)
     del y
     assert first() is None
+
+
+def test_an_assignment_into_a_temporary_raises():
+    t = sg.zeros([2, 2])
+    for part in (lambda: t[0], lambda: t.T, t.detach, t.flatten):
+        with pytest.raises(sg.Error, match="would be lost"):
+            part()[1] = 5
+    held = [t]
+    t[0, 1] = 1
+    held[0][1, 0] += 2
+    assert t.tolist() == [[0, 1], [2, 0]]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.errors import InvalidStateError
+from staticgraph.errors import InvalidStateError, UnsupportedError
 from staticgraph.ir.dims import Shape
 from staticgraph.ir.graph import serials
 from staticgraph.ir.value import FUNCTIONS
@@ -33,6 +33,20 @@ class Vertex:
     @property
     def primary(self) -> Vertex:
         return self
+
+    def hidden_readers(self) -> list[Vertex]:
+        """The results of the same converted call that were computed from this one, by ops that the graph lacks."""
+        if self.op is None or "readers" not in self.op.attrs:
+            return []
+        outputs = self.op.outputs
+        return [outputs[place] for place in self.op.attrs["readers"](outputs.index(self))]
+
+
+def hidden_path_error() -> UnsupportedError:
+    return UnsupportedError(
+        "to_static: the function that returned this Tensor computed another result from it, and that part of its "
+        "gradient cannot be seen from outside; take the gradient inside the function, or convert the two parts apart"
+    )
 
 
 class Call(NamedTuple):

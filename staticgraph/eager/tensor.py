@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.autodiff.rows import RowSparse
-from staticgraph.eager.graph import Vertex
+from staticgraph.eager.graph import Vertex, hidden_path_error
 from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.ir.context import context, current_block
 from staticgraph.ir.dims import format_shape
@@ -75,6 +75,22 @@ def _tracer(member: str) -> Any:
     if context.tracer is None:
         raise _NoGradientError(f"{member}: a program's Variable has none; use sg.gradients or sg.append_backward")
     return context.tracer
+
+
+def _temporary_references() -> int:
+    """What `__setitem__` counts for an object that nothing else holds, or 0 if this Python counts a local alike."""
+    counts = []
+
+    class Probe:
+        def __setitem__(self, index: Any, value: Any) -> None:
+            counts.append(sys.getrefcount(self))
+
+    named = Probe()
+    Probe()[0] = named[0] = None
+    return counts[0] if counts[0] < counts[1] else 0
+
+
+_TEMPORARY_REFERENCES = _temporary_references()
 
 
 class Tensor(Value):
@@ -174,6 +190,8 @@ class Tensor(Value):
     def _vertex_for(self, method: str) -> Vertex:
         if self.stop_gradient:
             raise InvalidStateError(f"{method}: this Tensor has stop_gradient=True, so it gets no gradient")
+        if self.own_vertex().hidden_readers():
+            raise hidden_path_error()
         return self.own_vertex()
 
     def set_value(self, value: Any) -> Tensor:
@@ -206,6 +224,11 @@ class Tensor(Value):
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if sys.getrefcount(self) <= _TEMPORARY_REFERENCES:
+            raise UnsupportedError(
+                "this assignment would be lost: indexing, reshape, detach and the like give a new Tensor and no view; "
+                "write t[i, j] = v for t[i][j] = v"
+            )
         is_trained = self.is_leaf and not self.stop_gradient
         if is_trained and context.is_grad_enabled:
             raise InvalidStateError("a leaf that takes a gradient may be changed in place only under sg.no_grad()")

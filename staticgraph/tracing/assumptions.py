@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import dis
 import enum
 import functools
 import operator
 import sys
 import types
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +26,9 @@ from staticgraph.tracing.arguments import python_key
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
 _PLAIN = (bool, int, float, str, bytes, np.generic, enum.Enum, type(None))
-_MAX_WATCHED_ITEMS = 1024  # of a container or an array, since each call compares them
+_CONTAINERS = (list, dict, set, collections.deque, np.ndarray)
+_ITEMS_BEFORE_WARNING = 50_000  # about a millisecond of comparing at each call
+_BYTES_PER_ITEM = 128  # of an array, which are compared in the time of one item
 _LIBRARIES = frozenset({"staticgraph", "numpy", "scipy", *sys.stdlib_module_names})
 
 
@@ -44,6 +48,8 @@ def is_same(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, tuple):
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(is_same, a, b)))
+    if type(a) is bytes:
+        return a == b
     return isinstance(a, _PLAIN) and python_key(a) == python_key(b)
 
 
@@ -61,8 +67,18 @@ def global_names(code: types.CodeType) -> frozenset[str]:
     return frozenset(names.union(*(global_names(c) for c in code.co_consts if isinstance(c, types.CodeType))))
 
 
-def _count(holder: Any) -> int:
-    return holder.size if isinstance(holder, np.ndarray) else len(holder)
+def _is_frozen(holder: Any) -> bool:
+    """Whether it is an array that cannot be written, even through the one that it is a view of."""
+    while isinstance(holder, np.ndarray) and not holder.flags.writeable:
+        if not isinstance(holder := holder.base, np.ndarray):
+            return True
+    return False
+
+
+def _has_library_code(layer: Layer) -> bool:
+    return any(
+        issubclass(kind, Layer) and kind is not Layer and not is_users(kind.__module__) for kind in type(layer).__mro__
+    )
 
 
 def contents_of(holder: Any) -> Any:
@@ -77,12 +93,15 @@ class Assumptions:
     def __init__(self) -> None:
         self.found: dict[Any, tuple[Assumption, Source]] = {}
         self.outer: dict[int, Any] = {}  # what was reached from outside, as opposed to made by the trace
+        self.compared = 0  # items of containers
+        self.reads_train_mode = False  # whether the user's own code saw a layer that is training
+        self._followed: set[tuple[int, str]] = set()
 
-    def add(self, key: Any, what: str, read: Callable[[], Any]) -> None:
+    def add(self, key: Any, what: str, read: Callable[[], Any], may_be_missing: bool = False) -> None:
         if key in self.found:
             return
         value = read()
-        if value is not MISSING and not isinstance(value, Variable):
+        if (may_be_missing or value is not MISSING) and not isinstance(value, Variable):
             if not isinstance(value, types.ModuleType):
                 self.found[key] = (Assumption(what, read, value), user_source())
             self.add_outer(value, what)
@@ -96,8 +115,24 @@ class Assumptions:
         elif isinstance(value, tuple):
             for part in value:
                 self.add_outer(part, what)
-        elif isinstance(value, list | dict | np.ndarray) and _count(value) <= _MAX_WATCHED_ITEMS:
+        elif isinstance(value, functools.partial):
+            self.add_outer((value.func, *value.args, *value.keywords.values()), what)
+        elif isinstance(value, _CONTAINERS) and not _is_frozen(value):
+            self._count(value, what)
             self.add((id(value), None), what, functools.partial(contents_of, value))
+        elif isinstance(value, Layer) and _has_library_code(value):  # which is not converted, so its reads go unseen
+            for name in [name for name in vars(value) if name not in vars(Layer)]:
+                self.add_attribute(value, name)
+
+    def _count(self, holder: Any, what: str) -> None:
+        before = self.compared
+        self.compared += holder.nbytes // _BYTES_PER_ITEM if isinstance(holder, np.ndarray) else len(holder)
+        if before <= _ITEMS_BEFORE_WARNING < self.compared:
+            message = (
+                f"to_static: {what} is large, and every call compares it to see whether it changed; "
+                "make it a Tensor or a read-only array, or take what you need from it outside the function"
+            )
+            warnings.warn_explicit(message, RuntimeWarning, (source := user_source()).file, source.line)
 
     def add_function(self, function: types.FunctionType) -> None:
         space = function.__globals__
@@ -105,20 +140,52 @@ class Assumptions:
             self.add((id(space), name), f"the global {name!r}", functools.partial(space.get, name, MISSING))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             self.add(id(cell), f"the outer variable {name!r}", functools.partial(cell_value, cell))
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self.add_outer(default, f"a default argument of {function.__name__}")
 
-    def add_attribute(self, holder: Any, name: str) -> None:
-        is_outer = id(holder) in self.outer or isinstance(holder, Layer)
-        if not is_outer or isinstance(holder, Value) or isinstance(getattr(type(holder), name, None), Watched):
+    def add_attribute(self, holder: Any, name: str, may_be_missing: bool = False) -> None:
+        if not (id(holder) in self.outer or isinstance(holder, Layer)) or isinstance(holder, Value):
             return
         if isinstance(holder, types.ModuleType) and not is_users(holder.__name__):
             return
+        if isinstance(getattr(type(holder), name, None), Watched):  # the tracer keeps those
+            self.reads_train_mode |= name == "training" and holder.training
+            return
         for owner in [*holder.__mro__] if isinstance(holder, type) else [holder, *type(holder).__mro__]:
             space = getattr(owner, "__dict__", {})
-            if name in space:
-                if not (isinstance(owner, type) and hasattr(space[name], "__get__")):  # no method or property
-                    what = f"the attribute {name!r} of a {type(holder).__name__}"
-                    self.add((id(holder), name), what, functools.partial(getattr, holder, name, MISSING))
-                return
+            if name not in space:
+                continue
+            found = space[name]
+            if not (isinstance(owner, type) and hasattr(found, "__get__")) or type(found) is types.MemberDescriptorType:
+                self._add_stored(holder, name)
+            elif isinstance(found, property):
+                self.add_reads(found.fget, holder)
+            return
+        if name.startswith("__") and not name.endswith("__"):
+            for kind in type(holder).__mro__:
+                self.add_attribute(holder, f"_{kind.__name__.lstrip('_')}{name}")
+        elif hasattr(type(holder), "__getattr__"):
+            self.add_reads(type(holder).__getattr__, holder)
+        elif may_be_missing:
+            self._add_stored(holder, name)
+
+    def _add_stored(self, holder: Any, name: str) -> None:
+        what = f"the attribute {name!r} of a {type(holder).__name__}"
+        self.add((id(holder), name), what, functools.partial(getattr, holder, name, MISSING), may_be_missing=True)
+
+    def add_reads(self, method: Any, holder: Any) -> None:
+        """What a method that runs unconverted, such as a property, may read: any attribute that its code names."""
+        if isinstance(method, types.FunctionType) and is_users(method.__module__):
+            self.add_function(method)
+            self._follow(holder, method.__code__.co_names)
+
+    def _follow(self, holder: Any, names: Collection[str]) -> None:
+        for name in names:
+            if (id(holder), name) not in self._followed:
+                self._followed.add((id(holder), name))
+                self.add_attribute(holder, name)
+                if (id(holder), name) in self.found:
+                    self._follow(self.found[id(holder), name][0].value, names)
 
     def settle(self) -> list[Assumption]:
         """What still holds after the trace. What the function changes itself is its own business."""

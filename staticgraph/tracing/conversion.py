@@ -12,6 +12,7 @@ from typing import Any
 from staticgraph.errors import Error, Source, UnsupportedError
 from staticgraph.ir import nests
 from staticgraph.ir.context import context
+from staticgraph.nn.layer import Layer
 from staticgraph.tracing import runtime
 from staticgraph.tracing.assumptions import Assumptions, contents_of, is_same, is_users
 from staticgraph.tracing.flow import raised_at
@@ -65,7 +66,12 @@ class Conversion:
         if isinstance(function, types.FunctionType):
             return self._convert_function(function)
         if isinstance(function, types.MethodType):
-            return types.MethodType(self.convert(function.__func__), function.__self__)
+            method = self.convert(function.__func__)
+            if isinstance(function.__self__, Layer):
+                self.assumptions.add_outer(function.__self__, "a layer")
+            if method is function.__func__:
+                self.assumptions.add_reads(method, function.__self__)
+            return types.MethodType(method, function.__self__)
         if isinstance(function, functools.partial):
             return functools.partial(self.convert(function.func), *function.args, **function.keywords)
         if function is range or isinstance(function, types.BuiltinFunctionType):

@@ -38,7 +38,7 @@ class StaticFunction(Guarded):
         self._parameters = _positional_names(function.forward if isinstance(function, Layer) else function)
         self._variants: dict[Hashable, list[Traced]] = {}  # those of one key differ in what they assume
         self._keys: dict[Traced, Any] = {}  # least recently used first
-        self._latest: Traced | None = None
+        self._latest: Any = None  # traced
         self._hits = self._misses = 0
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -91,7 +91,7 @@ class StaticFunction(Guarded):
             before = nests.flatten(values)
             result = conversion.call_outer(self._function, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
         _check_unchanged(before, nests.flatten(values))
-        traced = Traced(self._name, tracer, result, conversion.assumptions.settle(), self._executor)
+        traced = Traced(self._name, tracer, result, conversion.assumptions, self._executor)
         self._misses += 1
         self._latest, self._keys[traced] = traced, key
         self._variants.setdefault(key, []).insert(0, traced)
@@ -120,22 +120,32 @@ class StaticFunction(Guarded):
         """How many calls found their program, how many traced one, and how many programs are kept."""
         return CacheInfo(self._hits, self._misses, len(self._keys))
 
-    def _traced(self) -> Traced:
+    def _require_called(self) -> None:
         if self._latest is None:
             raise InvalidStateError(f"to_static: {self._name} has no program until it is first called")
-        return self._latest
 
     @property
     def program(self) -> Program:
         """The program that was traced last."""
-        return self._traced().program
+        self._require_called()
+        return self._latest.program
 
     def exported(self) -> tuple[list[Variable], list[Variable], Executor]:
-        """The feeds and fetches of `program`, and an Executor with a copy of the weights as they are now.
+        """The feeds and fetches of the last call's program, and an Executor with a copy of the weights as they are now.
 
         >>> sg.save_inference_model("model", *converted.exported())
         """
-        traced = self._traced()
+        self._require_called()
+        traced = next(reversed(self._keys))
+        if (reason := traced.why_stale(None)) is not None:
+            raise InvalidStateError(
+                f"to_static: {reason} since {self._name} was traced; call it again before exporting"
+            )
+        if traced.reads_train_mode:
+            raise InvalidStateError(
+                f"to_static: {self._name} read a layer's `training` while it was True, and models are saved in test "
+                "mode; call eval() on the layer, and the function once more, before exporting"
+            )
         return list(traced.feeds), list(traced.outputs), Executor(self._executor.backend, traced.copy_of_state())
 
 

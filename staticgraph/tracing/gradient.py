@@ -12,6 +12,7 @@ from staticgraph.autodiff.walk import ReverseWalk
 from staticgraph.eager.graph import Node
 from staticgraph.eager.mode import link
 from staticgraph.eager.tensor import Tensor
+from staticgraph.errors import Source, UnsupportedError
 from staticgraph.executor import Executor
 from staticgraph.ir.context import context, entering
 from staticgraph.ir.dtypes import int64
@@ -55,6 +56,21 @@ def reached_outputs(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> 
     """Which outputs a gradient can flow back from, to one of the inputs."""
     _, active = ReverseWalk(inputs).find_path(outputs)
     return [output.primary in active for output in outputs]
+
+
+def check_independent(sources: Sequence[Tensor], others: Sequence[Tensor], at: Source) -> None:
+    """A program cannot see that one of its inputs is another, or was computed from another."""
+    vertices = [vertex for vertex in links_of(sources) if vertex is not None]
+    read = [vertex for vertex in links_of(others) if vertex is not None]
+    is_hidden = not set(vertices).isdisjoint(read)
+    if computed := [x for vertex in vertices + read if vertex.op for x in vertex.op.operands if x is not None]:
+        is_hidden |= not ReverseWalk(vertices).find_path(computed)[1].isdisjoint(computed)
+    if is_hidden:
+        raise UnsupportedError(
+            "to_static: this gradient is for a Tensor that also reaches the function through another argument or "
+            "outer Tensor, which its program cannot see; compute that one inside the function, or detach() it",
+            at,
+        )
 
 
 def attach(node: Node, results: Sequence[np.ndarray], reached: Sequence[bool]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Sized
@@ -194,7 +195,15 @@ def for_builtin(function: Any) -> Any:
     """What to call in the place of a builtin that would take a traced value for some other object."""
     if isinstance(getattr(function, "__self__", None), dict | set) and function.__name__ in _LOOKUPS:
         return lambda *args: function(*map(member, args[:1]), *args[1:])
+    if function is getattr or function is hasattr:
+        return functools.partial(_look_up, function)
     return {range: _range, len: _len, abs: _abs, isinstance: _isinstance}.get(function, function)
+
+
+def _look_up(function: Any, item: Any, name: Any, *default: Any) -> Any:
+    if isinstance(name, str):
+        context.conversion.assumptions.add_attribute(item, name, may_be_missing=True)
+    return function(item, name, *default)
 
 
 def _isinstance(item: Any, kinds: Any) -> bool:
@@ -241,18 +250,10 @@ def _range(*bounds: Any) -> Any:
 
 
 def _any(flags: list[Any]) -> Any:
-    result: Any = False
-    for flag in flags:
-        result = (
-            True
-            if flag is True or result is True
-            else result
-            if flag is False
-            else flag
-            if result is False
-            else result | flag
-        )
-    return result
+    if any(flag is True for flag in flags):
+        return True
+    traced = [flag for flag in flags if flag is not False]
+    return functools.reduce(operator.or_, traced) if traced else False
 
 
 def while_(stops: Block, test: Block, body: Block) -> None:

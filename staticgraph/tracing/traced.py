@@ -13,6 +13,7 @@ from staticgraph.eager.backward import propagate
 from staticgraph.eager.draws import draws
 from staticgraph.eager.graph import Node
 from staticgraph.eager.tensor import Tensor
+from staticgraph.errors import UnsupportedError
 from staticgraph.executor import Executor, Scope
 from staticgraph.executor.arrays import ALIGNMENT, aligned_copy
 from staticgraph.ir.context import context, entering
@@ -23,8 +24,17 @@ from staticgraph.ops.apply import localize
 from staticgraph.ops.elementwise import ASSIGN
 from staticgraph.ops.operands import as_value
 from staticgraph.tracing.arguments import Arguments
-from staticgraph.tracing.assumptions import Assumption, is_same
-from staticgraph.tracing.gradient import DRAWS, FedDraws, Pure, attach, define_call, links_of, reached_outputs
+from staticgraph.tracing.assumptions import Assumptions, is_same
+from staticgraph.tracing.gradient import (
+    DRAWS,
+    FedDraws,
+    Pure,
+    attach,
+    check_independent,
+    define_call,
+    links_of,
+    reached_outputs,
+)
 from staticgraph.tracing.results import template_of
 from staticgraph.tracing.tracer import Tracer
 
@@ -40,11 +50,9 @@ def _can_be_installed(array: np.ndarray) -> bool:
 class Traced:
     """Inputs are numbered: the fed arguments, then the captured Tensors."""
 
-    def __init__(
-        self, name: str, tracer: Tracer, result: Any, assumptions: Sequence[Assumption], executor: Executor
-    ) -> None:
+    def __init__(self, name: str, tracer: Tracer, result: Any, assumptions: Assumptions, executor: Executor) -> None:
         self.name, self.program, self.executor, self.scope = name, tracer.program, executor, Scope()
-        self.assumptions = assumptions
+        self.assumptions, self.reads_train_mode = assumptions.settle(), assumptions.reads_train_mode
         with entering(self.program, tracer=tracer):
             returned: list[Any] = []
             self.template = template_of(result, returned)
@@ -71,6 +79,12 @@ class Traced:
         self.reached = reached_outputs([x for x, takes in zip(self.inputs, self.takes_gradient) if takes], self.outputs)
         # A training step's loss is left as it would be eagerly, with its graph freed. So no weight is saved.
         self.is_spent = tracer.has_freed_graph or any(not slot.stop_gradient for slot in self.program.latest)
+        self.inner_gradients = [
+            ([number[x] for x in sources], [number[x] for x in others], at)
+            for (sources, others), at in tracer.inner_gradients.items()
+        ]
+        self.has_own_hooks = tracer.has_own_hooks()
+        self.node_attrs = {"readers": self._readers}
         self.definition = define_call(name, lambda: self.pure)
         self.draw_count = self.program.name_counts.get("<random>", 0)
         self.feed_names = [variable.name for variable in self.feeds + self.grad_feeds]
@@ -84,21 +98,32 @@ class Traced:
         variable = localize(as_value(leaf, float64 if isinstance(leaf, RealDim) else None), self.program.global_block())
         return ASSIGN(variable) if variable.primary.op is None else variable
 
+    def _readers(self, place: int) -> list[int]:
+        """The other outputs that the program computes from this one."""
+        reached = reached_outputs([self.outputs[place]], self.outputs)
+        return [other for other, reads in enumerate(reached) if reads and other != place]
+
     @functools.cached_property
     def pure(self) -> Pure:
+        if self.has_own_hooks:
+            raise UnsupportedError(
+                f"to_static: {self.name} registers a hook, which a gradient taken outside it would not call; "
+                "take the gradient inside the function, or use a PyLayer"
+            )
         copy = FedDraws(self.program, is_pure=True)
         inputs = [copy.values[variable] for variable in self.inputs + self.grad_feeds] + copy.draws
         return Pure(self.name, copy.program, inputs, [copy.values[output] for output in self.outputs], self.executor)
 
-    def why_stale(self, arguments: Sequence[Tensor]) -> str | None:
-        """What has changed, of the things that the program took as given."""
+    def why_stale(self, arguments: Sequence[Tensor] | None) -> str | None:
+        """What has changed, of what the program took as given. Without arguments, only Python values count."""
         for holder, name, value in self.attributes_read:
             if not is_same(getattr(holder, name), value):
                 return f"the attribute {name!r} of a {type(holder).__name__} changed"
-        tensors = [*arguments, *self.captured]
-        for place, probe, value in self.probes:
-            if probe(tensors[place]) != value:
-                return f"the {probe.__name__} of {self.inputs[place].name!r} changed"
+        if arguments is not None:
+            tensors = [*arguments, *self.captured]
+            for place, probe, value in self.probes:
+                if probe(tensors[place]) != value:
+                    return f"the {probe.__name__} of {self.inputs[place].name!r} changed"
         for what, read, value in self.assumptions:
             if (now := read()) is not value and not is_same(now, value):
                 return f"{what} changed"
@@ -106,6 +131,8 @@ class Traced:
 
     def __call__(self, arguments: Arguments) -> Any:
         tensors = [*arguments.tensors, *self.captured]
+        for sources, others, at in self.inner_gradients:
+            check_independent([tensors[place] for place in sources], [tensors[place] for place in others], at)
         grads = [part for place in self.grads_read for part in _parts(tensors[place].grad)]
         position = [np.array(n, "int64") for n in draws.reserve(self.draw_count)] if self.draw_count else []
         node = (
@@ -130,7 +157,7 @@ class Traced:
             return Node(self.definition, {}, links, None, None)
         arguments.own_arrays()
         arrays = [tensor.share() for tensor in tensors + grads] + (position or [np.zeros((), "int64")] * len(DRAWS))
-        return Node(self.definition, {}, links + [None] * (len(arrays) - len(links)), arrays, None)
+        return Node(self.definition, self.node_attrs, links + [None] * (len(arrays) - len(links)), arrays, None)
 
     def _bind(self) -> None:
         """Have the scope hold each Tensor's array. One that the run writes is first copied if anyone else has it."""

@@ -10,7 +10,7 @@ from staticgraph.autodiff.rows import RowSparse
 from staticgraph.autodiff.walk import ancestors
 from staticgraph.eager.backward import HookedWalk, accumulate
 from staticgraph.eager.tensor import HookHandle, Tensor, as_gradient
-from staticgraph.errors import UnsupportedError, user_source
+from staticgraph.errors import Source, UnsupportedError, user_source
 from staticgraph.ir import dims
 from staticgraph.ir.context import context, using
 from staticgraph.ir.dtypes import int64
@@ -65,6 +65,7 @@ class Tracer:
         self.grads_fed: dict[Variable, Any] = {}
         self.outflow: dict[Variable, Any] = {}  # gradients that go on into the eager graph
         self.has_freed_graph = False
+        self.inner_gradients: dict[tuple[frozenset[Variable], frozenset[Variable]], Source] = {}  # see `note_gradient`
         self._notes: dict[Variable, Notes] = {}
 
     def free_name(self, name: str) -> str:
@@ -126,6 +127,11 @@ class Tracer:
         self.require_top_level("register_hook")
         return HookHandle(self.notes(value), hook)
 
+    def has_own_hooks(self) -> bool:
+        """Whether the function left a hook that only a gradient taken inside it would call."""
+        outer = {hook for (_, probe), found in self.probed.items() if probe is hooks for hook in found or ()}
+        return any(hook not in outer for notes in self._notes.values() for hook in notes.hooks)
+
     def read_grad(self, value: Any) -> Any:
         variable = self.variable(value)
         if variable in self.inputs and variable not in self.grads:
@@ -145,12 +151,19 @@ class Tracer:
         self.require_top_level("changing a grad")
         self.grads[self.variable(value)] = as_gradient(grad, value)
 
+    def note_gradient(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
+        """Keep the inputs among the sources and those that the targets read: a gradient takes them for independent."""
+        if inputs := frozenset(x for x in map(self.variable, sources) if x in self.inputs):
+            read = [x for x in _reached([*map(self.variable, targets)]) if x in self.inputs and not x.stop_gradient]
+            self.inner_gradients.setdefault((inputs, frozenset(read) - inputs), user_source())
+
     def _walk(self, walk: HookedWalk, targets: Sequence[Any], seeds: Sequence[Any], op_type: str) -> list[Any]:
         with using(origin=Origin(user_source(), context.scope, op_type, "backward", 1), is_grad_enabled=True):
             return walk.run(targets, seeds)
 
     def grad(self, targets: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any], blocked: Any) -> list[Any]:
         variables = [self.variable(source) for source in sources]
+        self.note_gradient(targets, variables)
         walk = _TracedWalk(variables, {*map(self.variable, blocked), *(v for v in variables if v.stop_gradient)})
         return self._walk(walk, [self.variable(target) for target in targets], seeds, "grad")
 
@@ -159,8 +172,8 @@ class Tracer:
         self.require_top_level("backward")
         self.has_freed_graph |= not retain_graph
         targets = [self.variable(target) for target in targets]
-        reached = [*targets, *(x.primary for op in ancestors(targets) for x in op.inputs)]
-        leaves = [x for x in dict.fromkeys(reached) if _is_leaf(x) and not x.stop_gradient and x.dtype.kind == "f"]
+        leaves = [x for x in _reached(targets) if _is_leaf(x) and not x.stop_gradient and x.dtype.kind == "f"]
+        self.note_gradient(targets, [x for x in leaves if self.notes(x).hooks])  # a hook must see the whole sum
         walk = _TracedWalk(leaves, sparse=True)
         totals = dict(zip(leaves, self._walk(walk, targets, seeds, "backward")))
         with using(is_grad_enabled=False):
@@ -174,6 +187,10 @@ class Tracer:
                     total = total if isinstance(total, RowSparse) else STOP_GRADIENT(total)
                     self.grads[variable] = accumulate(self.read_grad(variable), total)
         return any(total is not None for total in totals.values())
+
+
+def _reached(targets: Sequence[Variable]) -> list[Variable]:
+    return list(dict.fromkeys([*targets, *(x.primary for op in ancestors(targets) for x in op.inputs)]))
 
 
 def _is_leaf(variable: Variable) -> bool:
