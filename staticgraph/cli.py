@@ -14,8 +14,7 @@ import numpy as np
 import staticgraph
 from staticgraph.errors import Error, FileError, InvalidValueError, Source
 from staticgraph.executor import Executor
-from staticgraph.io import open_file
-from staticgraph.io.opening import OpenedFile
+from staticgraph.io.opening import OpenedFile, open_file
 from staticgraph.ir.printing import format_bytes, format_table, format_text
 from staticgraph.ir.program import Program
 from staticgraph.profiler import profile

@@ -9,7 +9,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph import distributed as dist
-from staticgraph.io import open_file
+from staticgraph.io.opening import open_file
 from staticgraph.ir.seeds import Seeds
 
 BACKENDS = ("numpy", "native")

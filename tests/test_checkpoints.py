@@ -15,7 +15,8 @@ import safetensors.numpy
 from saved_files import batch, classifier, state_of, trained
 
 import staticgraph as sg
-from staticgraph.io import open_file, tensors
+from staticgraph.io import tensors
+from staticgraph.io.opening import open_file
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import pytest
 from saved_files import LOOPS_FEED, batch, classifier, loops, state_of, trained
 
 import staticgraph as sg
-from staticgraph.io import open_file, tensors
+from staticgraph.io import tensors
+from staticgraph.io.opening import open_file
 
 SCALE = int(os.environ.get("STATICGRAPH_MUTATIONS", "1"))
 ODD_VALUES = [

@@ -69,6 +69,8 @@ def cnn(x):
 def test_cnn(check, backend):
     model = check(cnn, [[None, 2, 8, 8]], [[normal(n, 2, 8, 8)] for n in (2, 5)], backend, reloads=True)
     assert {"Conv", "BatchNormalization", "MaxPool", "AveragePool", "ConvTranspose"} <= op_types(model.graph)
+    read = {name for node in model.graph.node for name in node.input}
+    assert all(node.output[0] in read for node in model.graph.node if node.op_type == "Constant")
 
 
 def test_gpt(check, backend):

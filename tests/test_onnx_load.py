@@ -265,7 +265,7 @@ def test_bad_models_say_why(text, opset, message):
 def test_bad_files_say_why(tmp_path):
     for name, contents in {"text": b"not a model", "empty": b"", "cut": classifier().SerializeToString()[:-99]}.items():
         (tmp_path / name).write_bytes(contents)
-        with pytest.raises(ValueError, match="onnx.load.*damaged"):
+        with pytest.raises(ValueError, match=f"onnx.load.*{name}'.*damaged"):
             load(tmp_path / name)
     with pytest.raises(FileNotFoundError, match="absent"):
         load(tmp_path / "absent")

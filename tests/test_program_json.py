@@ -8,7 +8,8 @@ from op_table import CASES
 from saved_files import LOOPS_FEED, batch, classifier, loops, loops_formulas, state_of, table_program, trained
 
 import staticgraph as sg
-from staticgraph.io import open_file, values
+from staticgraph.io import values
+from staticgraph.io.opening import open_file
 from staticgraph.ir import dims
 from staticgraph.ops.inference import exact_key
 

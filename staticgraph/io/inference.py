@@ -15,7 +15,7 @@ from staticgraph.io.disk import PathLike, as_path, reading
 from staticgraph.io.forward import forward_part
 from staticgraph.io.program_reader import read_program
 from staticgraph.io.program_writer import write_program
-from staticgraph.io.state import compare, scope_of, slots_of, snapshot
+from staticgraph.io.state import compare, install_beside, scope_of, slots_of, snapshot
 from staticgraph.io.tensors import RESERVED, read_ours, write_ours
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
@@ -60,18 +60,7 @@ def load_inference_model(path: PathLike, executor: Executor | Scope) -> tuple[Pr
     scope = scope_of(executor, "load_inference_model")
     with reading(path) as file:
         program, feed_names, fetch_targets, state = read_model(*read_ours(file, documents.INFERENCE_MODEL))
-    arrays = {slot: aligned_copy(state.pop(slot.name)) for slot in slots_of(program)}
-    with scope.lock:
-        taken = [slot for slot in arrays if slot.name in scope]
-        while taken:
-            prefix = program.fresh_name("loaded")
-            names = [f"{prefix}/{slot.name}" for slot in taken]
-            if not any(name in scope or name in program.variables for name in names):
-                for slot, name in zip(taken, names):
-                    slot.rename(name)
-                break
-        scope.install({slot.name: array for slot, array in arrays.items()})
-        scope.owners.update({slot.name: program.family for slot in arrays})  # so no startup program overwrites them
+    install_beside(program, {slot: aligned_copy(state.pop(slot.name)) for slot in slots_of(program)}, scope)
     return program, feed_names, fetch_targets
 
 

@@ -26,6 +26,21 @@ def slots_of(program: Program) -> list[Variable]:
     return [variable for variable in program.declared() if variable.persistable]
 
 
+def install_beside(program: Program, arrays: Mapping[Variable, np.ndarray], scope: Scope) -> None:
+    """Give a loaded program's slots their aligned arrays. Nothing is overwritten: names that are taken get a prefix."""
+    with scope.lock:
+        taken = [slot for slot in arrays if slot.name in scope]
+        while taken:
+            prefix = program.fresh_name("loaded")
+            names = [f"{prefix}/{slot.name}" for slot in taken]
+            if not any(name in scope or name in program.variables for name in names):
+                for slot, name in zip(taken, names):
+                    slot.rename(name)
+                break
+        scope.install({slot.name: array for slot, array in arrays.items()})
+        scope.owners.update({slot.name: program.family for slot in arrays})  # so no startup program overwrites them
+
+
 def snapshot(program: Program, scope: Scope) -> dict[str, np.ndarray]:
     """A copy of each slot's value, all from between the same two runs."""
     with scope.lock:

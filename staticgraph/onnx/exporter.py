@@ -139,9 +139,10 @@ class _Export:
             outputs.append(value_info(name, spec))
         read = _names_read(w.nodes)
         parameters = [onnx.TensorProto(name=v.name) for v in declared if v.kind == "parameter" and v.name in read]
+        nodes = [node for node in w.nodes if node.op_type != "Constant" or node.output[0] in read]
         inputs = [value_info(feed.name, feed.spec) for feed in self.feeds]
         return helper.make_model(
-            helper.make_graph(w.nodes, "main", inputs, outputs, parameters),
+            helper.make_graph(nodes, "main", inputs, outputs, parameters),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="staticgraph",

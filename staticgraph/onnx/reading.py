@@ -31,19 +31,20 @@ def dtype_of(code: int) -> np.dtype:
 def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
     """The model without its external data, and the path of its file if it has one."""
     if isinstance(source, onnx.ModelProto):
-        model, path = source, None
-    elif isinstance(source, str | os.PathLike):
-        model, path = onnx.ModelProto(), Path(source)
-        with reading(source) as file:
-            try:
-                model.ParseFromString(file.read())
-            except DecodeError:
-                raise InvalidValueError("it is damaged, or not an ONNX model") from None
-    else:
+        return _whole(source), None
+    if not isinstance(source, str | os.PathLike):
         raise InvalidTypeError(f"expected a path or an onnx.ModelProto, got {type(source).__name__}")
+    with reading(source) as file:
+        try:
+            return _whole(onnx.ModelProto.FromString(file.read())), Path(source)
+        except DecodeError:
+            raise InvalidValueError("it is damaged, or not an ONNX model") from None
+
+
+def _whole(model: onnx.ModelProto) -> onnx.ModelProto:
     if not model.graph.output or not model.opset_import:
         raise InvalidValueError("expected an ONNX model with an opset and outputs, got an empty or damaged one")
-    return model, path
+    return model
 
 
 def read_tensor(tensor: TensorProto, model_path: Path | None) -> np.ndarray:

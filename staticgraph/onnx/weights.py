@@ -8,6 +8,7 @@ import numpy as np
 
 from staticgraph.executor import Scope
 from staticgraph.executor.arrays import aligned_copy
+from staticgraph.io.state import install_beside
 from staticgraph.ir.context import context, using
 from staticgraph.ir.dtypes import as_dtype
 from staticgraph.ir.graph import Variable
@@ -65,15 +66,4 @@ class Weights:
         return slot
 
     def install(self, scope: Scope) -> None:
-        """As `load_inference_model` does, overwrite nothing: the names that are taken get a prefix."""
-        with scope.lock:
-            taken = [slot for slot in self.arrays if slot.name in scope]
-            while taken:
-                prefix = self.program.fresh_name("loaded")
-                names = {slot: f"{prefix}/{slot.name}" for slot in taken}
-                if not any(name in scope or name in self.program.variables for name in names.values()):
-                    for slot, name in names.items():
-                        slot.rename(name)
-                    break
-            scope.install({slot.name: aligned_copy(array) for slot, array in self.arrays.items()})
-            scope.owners.update({slot.name: self.program.family for slot in self.arrays})
+        install_beside(self.program, {slot: aligned_copy(array) for slot, array in self.arrays.items()}, scope)
