@@ -1,6 +1,6 @@
-"""Samples a second of one-thread ranks against one rank, training a small GPT. Every rank has a full batch.
+"""Samples a second of one-thread ranks against one rank, training the `gpt` model. Every rank has a full batch.
 
-python tools/bench_distributed.py --ranks 2
+python -m tools.bench_distributed --ranks 2
 """
 
 import argparse
@@ -12,37 +12,26 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
-
 import staticgraph as sg
+from tools.bench.kits import RATE, Staticgraph
+from tools.bench.models import Gpt
 
-BATCH, LENGTH, WIDTH, HEADS, LAYERS, VOCABULARY = 12, 64, 128, 4, 4, 65
-
-
-def gpt_loss(tokens, targets):
-    h = sg.nn.Embedding(VOCABULARY, WIDTH)(tokens) + sg.create_parameter([LENGTH, WIDTH])
-    for _ in range(LAYERS):
-        block = sg.nn.TransformerEncoderLayer(
-            WIDTH, HEADS, 4 * WIDTH, 0.0, lambda x: sg.gelu(x, approximate=True), normalize_before=True
-        )
-        h = block(h, is_causal=True)
-    return sg.cross_entropy(sg.nn.Linear(WIDTH, VOCABULARY)(sg.nn.LayerNorm(WIDTH)(h)), targets)
+BATCH = 12
 
 
 def work(steps):
     """Train, and print rank 0's median seconds a step. The ranks wait for each other at every step."""
-    sg.seed(0)
-    main, startup = sg.Program(), sg.Program()
+    model, main, startup = Gpt("float32", BATCH), sg.Program(), sg.Program()
     with sg.program_guard(main, startup):
-        loss = gpt_loss(*(sg.data(name, [BATCH, LENGTH], "int64") for name in "xy"))
-        sg.distributed.data_parallel(sg.optimizer.Adam(1e-3)).minimize(loss)
-    rng = np.random.default_rng(sg.distributed.rank())
-    feed = {name: rng.integers(0, VOCABULARY, (BATCH, LENGTH)) for name in "xy"}
+        weights = {name: sg.create_parameter(a.shape, a.dtype, name, a) for name, a in model.weights.items()}
+        batch = {name: sg.data(name, a.shape, a.dtype) for name, a in model.batch.items()}
+        loss = model.loss(Staticgraph(), weights, batch)
+        sg.distributed.data_parallel(sg.optimizer.Adam(RATE)).minimize(loss)
     exe, times = sg.Executor(threads=1), []
     exe.run(startup)
     for _ in range(3 + steps):
         start = time.perf_counter()
-        exe.run(main, feed, [loss])
+        exe.run(main, model.batch, [loss])
         times.append(time.perf_counter() - start)
     if sg.distributed.rank() == 0:
         print(statistics.median(times[3:]))
@@ -52,7 +41,7 @@ def seconds_a_step(ranks, steps):
     mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     if mpiexec is None:
         sys.exit("mpiexec is not installed: pip install mpi4py mpich")
-    command = [mpiexec, "-n", str(ranks), sys.executable, __file__, "--worker", "--steps", str(steps)]
+    command = [mpiexec, "-n", str(ranks), sys.executable, "-m", __spec__.name, "--worker", "--steps", str(steps)]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     return float(subprocess.run(command, stdout=subprocess.PIPE, env=environment, check=True).stdout)
 

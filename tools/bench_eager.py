@@ -1,6 +1,6 @@
 """Time a training step eagerly, converted and as a static program, and check eager mode's memory and depth.
 
-    python tools/bench_eager.py [steps] [memory] [chain]
+    python -m tools.bench_eager [steps] [memory] [chain]
 
 The eager step on `tiny` is compared with PyTorch's if that is installed. Contestants take short turns, and
 the result is the median ratio of neighbouring turns, which holds up on a busy machine.
@@ -11,83 +11,21 @@ import gc
 import importlib.util
 import time
 import tracemalloc
-from itertools import pairwise
 
 import numpy as np
 
 import staticgraph as sg
-
-RATE = 1e-4
-
-
-class Perceptron:
-    def __init__(self, batch, widths):
-        rng = np.random.default_rng(0)
-        self.depth, self.weights = len(widths) - 1, {}
-        for i, (m, n) in enumerate(pairwise(widths)):
-            self.weights |= {f"w{i}": rng.standard_normal((m, n), "float32") / m**0.5, f"b{i}": np.zeros(n, "float32")}
-        self.batch = (rng.standard_normal((batch, widths[0]), "float32"), rng.integers(0, widths[-1], batch))
-
-    def loss(self, p, x, y, ops=sg):
-        for i in range(self.depth):
-            x = (ops.relu(x) if i else x) @ p[f"w{i}"] + p[f"b{i}"]
-        return ops.cross_entropy(x, y)
-
-
-class Gpt:
-    def __init__(self, batch=12, length=64, width=128, heads=4, layers=4, vocabulary=65):
-        rng = np.random.default_rng(0)
-        self.heads, self.layers = heads, layers
-        shapes = {"tokens": (vocabulary, width), "places": (length, width), "head": (width, vocabulary)}
-        for i in range(layers):
-            shapes |= {f"qkv{i}": (width, 3 * width), f"out{i}": (width, width)}
-            shapes |= {f"up{i}": (width, 4 * width), f"down{i}": (4 * width, width)}
-        self.weights = {name: rng.standard_normal(shape, "float32") / shape[0] ** 0.5 for name, shape in shapes.items()}
-        self.weights |= {f"{name}.bias": np.zeros(shape[1], "float32") for name, shape in list(shapes.items())[2:]}
-        for i in range(2 * layers + 1):
-            self.weights |= {f"scale{i}": np.ones(width, "float32"), f"shift{i}": np.zeros(width, "float32")}
-        self.batch = (rng.integers(0, vocabulary, (batch, length)), rng.integers(0, vocabulary, batch * length))
-
-    def loss(self, p, x, y):
-        def dense(h, name):
-            return h @ p[name] + p[f"{name}.bias"]
-
-        def norm(h, i):
-            return sg.layer_norm(h, p[f"scale{i}"], p[f"shift{i}"])
-
-        h = sg.embedding(x, p["tokens"]) + p["places"]
-        for i in range(self.layers):
-            parts = sg.split(dense(norm(h, 2 * i), f"qkv{i}"), 3, 2)
-            q, k, v = (part.reshape(*x.shape, self.heads, -1).transpose(0, 2, 1, 3) for part in parts)
-            mixed = sg.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(0, 2, 1, 3)
-            h = h + dense(mixed.reshape(h.shape), f"out{i}")
-            h = h + dense(sg.gelu(dense(norm(h, 2 * i + 1), f"up{i}"), approximate=True), f"down{i}")
-        return sg.cross_entropy(dense(norm(h, 2 * self.layers), "head").reshape(y.shape[0], -1), y)
-
-
-MODELS = {"tiny": lambda: Perceptron(32, (64, 64, 10)), "mlp": lambda: Perceptron(128, (784, 512, 512, 10)), "gpt": Gpt}
-
-
-def parameters(model):
-    return {name: sg.create_parameter(a.shape, name=name, initializer=a) for name, a in model.weights.items()}
-
-
-def static(model):
-    main, startup, exe = sg.Program(), sg.Program(), sg.Executor()
-    with sg.program_guard(main, startup):
-        feed = {sg.data(name, a.shape, a.dtype): a for name, a in zip("xy", model.batch)}
-        loss = model.loss(parameters(model), *feed)
-        sg.optimizer.Adam(RATE).minimize(loss)
-    exe.run(startup)
-    return lambda: float(exe.run(main, feed, [loss])[0])
+from tools.bench.kits import RATE, Staticgraph, Torch
+from tools.bench.models import MODELS, Tiny
 
 
 def training_step(model):
-    p = parameters(model)
-    optimizer = sg.optimizer.Adam(RATE, parameters=p.values())
+    kit = Staticgraph()
+    weights = {name: sg.create_parameter(a.shape, a.dtype, name, a) for name, a in model.weights.items()}
+    optimizer = sg.optimizer.Adam(RATE, parameters=weights.values())
 
-    def step(x, y):
-        loss = model.loss(p, x, y)
+    def step(x, label):
+        loss = model.loss(kit, weights, {"x": x, "label": label})
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
@@ -98,29 +36,18 @@ def training_step(model):
 
 def eager(model):
     step = training_step(model)
-    return lambda: step(*map(sg.to_tensor, model.batch)).item()
+    return lambda: step(*map(sg.to_tensor, model.batch.values())).item()
 
 
 def converted(model):
     step = sg.to_static(training_step(model))
-    return lambda: step(*model.batch).item()  # fed the same arrays as the static program
+    return lambda: step(*model.batch.values()).item()  # fed the same arrays as the static program
 
 
 def pytorch(model):
-    import torch
-
-    torch.set_num_threads(1)  # its fastest setting for a model this small
-    p = {name: torch.tensor(a, requires_grad=True) for name, a in model.weights.items()}
-    optimizer = torch.optim.Adam(p.values(), RATE, fused=True)
-
-    def step():
-        optimizer.zero_grad()
-        loss = model.loss(p, *map(torch.from_numpy, model.batch), ops=torch.nn.functional)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    return step
+    kit = Torch()
+    kit.torch.set_num_threads(1)  # its fastest setting for a model this small
+    return kit.trainer(model)
 
 
 def fastest(step):
@@ -147,13 +74,14 @@ def race(name, steps, seconds):
 
 def steps(seconds):
     if importlib.util.find_spec("torch"):
-        race("tiny", {"eager": eager(MODELS["tiny"]()), "PyTorch": pytorch(MODELS["tiny"]())}, seconds)
-    for name, make in MODELS.items():
-        race(name, {"converted": converted(make()), "static": static(make())}, seconds)
+        race("tiny", {"eager": eager(Tiny("float32")), "PyTorch": pytorch(Tiny("float32"))}, seconds)
+    for name in ("tiny", "mlp", "gpt"):
+        model = MODELS[name]("float32")
+        race(name, {"converted": converted(model), "static": Staticgraph().trainer(model)}, seconds)
 
 
 def memory(_):
-    step, sizes = eager(MODELS["tiny"]()), []
+    step, sizes = eager(Tiny("float32")), []
     step()
     gc.disable()  # reference counts alone must free each step's graph
     tracemalloc.start()

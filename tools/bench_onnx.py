@@ -1,7 +1,7 @@
 """MiniLM inference beside ONNX Runtime, on the same threads and in one run.
 
 pip install 'staticgraph[pretrained,bench]'
-python tools/bench_onnx.py [--threads 2] [--seconds 10]
+python -m tools.bench_onnx [--threads 2] [--seconds 10]
 """
 
 import argparse
