@@ -313,6 +313,26 @@ def test_eager_state_dict_resumes():
     check(run(weights, BATCHES[7:], state)[0], reference(adam(), lambda step: 0.1 * 0.9**step))
 
 
+@pytest.mark.parametrize("mode", ["eager", "resumed", "to_static"])
+def test_adam_counts_only_the_steps_that_a_parameter_took(mode):
+    """Under a constant gradient each step is the rate, but only if the bias correction has the right count."""
+    weights = [sg.create_parameter([], "float64", initializer=0) for _ in range(3)]
+    optimizer = Adam(0.5, epsilon=0, parameters=weights)
+
+    def step(count):
+        sg.add_n(weights[:count]).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    run = sg.to_static(step, backend="numpy") if mode == "to_static" else step
+    for count in (2, 2, 1, 2, 3, 1, 3, 2):
+        run(count)
+        if mode == "resumed":
+            state, optimizer = optimizer.state_dict(), Adam(0.5, epsilon=0, parameters=weights)
+            optimizer.set_state_dict(state)
+    check([weight.numpy() for weight in weights], [-4, -3, -1])
+
+
 def test_an_update_has_one_root_and_one_division_for_each_element():
     main, _, loss = build("float32")
     Adam().minimize(loss, ["w"])

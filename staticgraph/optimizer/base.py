@@ -13,7 +13,7 @@ from staticgraph.autodiff.rows import RowSparse
 from staticgraph.autodiff.sparse import Rows, as_rows_if_sparse
 from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.executor.scope import Scope
-from staticgraph.ir.context import context, current_block, default_main_program, default_startup_program, using
+from staticgraph.ir.context import Watched, context, current_block, default_main_program, default_startup_program, using
 from staticgraph.ir.dims import format_shape, shapes_may_equal
 from staticgraph.ir.dtypes import float64
 from staticgraph.ir.graph import Variable
@@ -64,6 +64,8 @@ class Optimizer:
     """
 
     _counts_steps = False
+    # In eager mode, the parameters that have missed an update. Each of these counts its own, as in torch.optim.
+    _behind = Watched(())
 
     def __init__(
         self,
@@ -177,16 +179,34 @@ class Optimizer:
         pairs = pairs if self._grad_clip is None else self._grad_clip(pairs)
         rate, step = self._rate_and_step(state)
         scalars = {dtype: self._scalars(rate, step, dtype) for dtype in dict.fromkeys(p.dtype for p, _ in pairs)}
+        behind = self._fall_behind(pairs) if self._counts_steps and state is self._eager_state else ()
         for parameter, grad in pairs:
+            shared = scalars[parameter.dtype]
+            if parameter in behind:
+                own_step = self._eager_state.count(parameter) + 1
+                shared = self._scalars(rate, own_step, parameter.dtype)
+                write(self._eager_state.count(parameter), own_step)
             rows, grad = (grad.ids, grad.values) if isinstance(grad, Rows) else (None, grad)
             slots = [parameter, *(state.slot(parameter, what, start) for what, start in self._moments.items())]
             weight, *moments = slots if rows is None else [GATHER(slot, rows) for slot in slots]
             grad = grad if self._regularizer is None else grad + self._regularizer(weight)
-            for slot, new in zip(slots, self._update(parameter, weight, grad, scalars[parameter.dtype], moments)):
+            for slot, new in zip(slots, self._update(parameter, weight, grad, shared, moments)):
                 write(slot, new, rows)
         if step is not None:
             write(state.slot(None, "step", 0), step)
         return updates
+
+    def _fall_behind(self, pairs: Pairs) -> set[Any]:
+        """Start a count for each parameter that this update is the first to miss. Gives all that have their own."""
+        state, behind, updated = self._eager_state, set(self._behind), {parameter for parameter, _ in pairs}
+        listed = dict.fromkeys(item for item in self._parameters or () if not isinstance(item, Variable | str))
+        missed = [tensor for tensor in listed if tensor not in updated and tensor not in behind]
+        for tensor in missed:
+            ops.assign(state.slot(None, "step", 0), state.count(tensor))
+        unlisted = [tensor for tensor, _ in pairs if tensor not in listed and tensor not in behind]
+        if missed or unlisted:
+            self._behind = (*self._behind, *missed, *unlisted)
+        return behind.union(unlisted)
 
     def _rate_and_step(self, state: State) -> tuple[Any, Any]:
         """This update's rate, and its number from 1 on; None where nothing needs the number."""
@@ -239,11 +259,14 @@ class Optimizer:
         scalars |= dict.fromkeys(
             ["step"] * bool(self._schedule or self._counts_steps) + ["micro_step"] * accumulates, 0
         )
-        return {what: state.slot(None, what, start) for what, start in scalars.items()} | {
-            f"{index}.{what}": state.slot(tensor, what, start)
-            for index, tensor in enumerate(self._tensors(caller))
-            for what, start in (self._moments | dict.fromkeys(["accumulated"] * accumulates, 0.0)).items()
-        }
+        slots = {what: state.slot(None, what, start) for what, start in scalars.items()}
+        behind = set(self._behind)
+        for index, tensor in enumerate(self._tensors(caller)):
+            for what, start in (self._moments | dict.fromkeys(["accumulated"] * accumulates, 0.0)).items():
+                slots[f"{index}.{what}"] = state.slot(tensor, what, start)
+            if self._counts_steps:
+                slots[f"{index}.step"] = state.count(tensor) if tensor in behind else slots["step"]
+        return slots
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """In eager mode, copies of the rate, the counts, and the moments by their parameters' positions."""
@@ -252,8 +275,12 @@ class Optimizer:
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         """In eager mode, load what `state_dict` gave. On any mismatch nothing is loaded."""
         slots = self._eager_slots("set_state_dict")
-        for name, array in matching_arrays(state, slots).items():
-            slots[name].set_value(array)
+        arrays = matching_arrays(state, slots)
+        if self._counts_steps:
+            tensors = enumerate(self._tensors("set_state_dict"))
+            self._behind = tuple(tensor for index, tensor in tensors if arrays[f"{index}.step"] != arrays["step"])
+        for name, slot in self._eager_slots("set_state_dict").items():
+            slot.set_value(arrays[name])
 
     def set_lr(self, value: float, scope: Scope | None = None) -> None:
         """Set the learning rate, without compiling anything. After `minimize` it needs `scope=exe.scope`."""

@@ -28,6 +28,12 @@ class EagerState:
             slot = self.slots[parameter, what] = create_state(None, *_spec(parameter, initial), initial, stem=what)
         return slot
 
+    def count(self, parameter: Any) -> Any:
+        """The parameter's own step count."""
+        if (parameter, "step") not in self.slots:
+            self.slots[parameter, "step"] = create_state(None, (), int64, stem="step")
+        return self.slots[parameter, "step"]
+
 
 class ProgramState:
     """The state for one set of parameters, in the programs that share a startup program.
