@@ -16,7 +16,7 @@ from staticgraph.ir.program import Program
 from staticgraph.ops import add_n, sum
 from staticgraph.ops.control import check_callable
 from staticgraph.ops.inference import blame, expect
-from staticgraph.ops.operands import as_int, as_value
+from staticgraph.ops.operands import as_int, as_real, as_value
 from staticgraph.ops.state import data
 
 _MAX_SINGLY = 64  # a larger input is moved along random directions, and not one element at a time
@@ -63,6 +63,7 @@ def check_grad(
     try:
         check_callable(fn=fn)
         expect(as_int(order, "the order") >= 1, "an order of at least 1", order)
+        eps, rtol, atol = as_real(eps, "eps"), as_real(rtol, "rtol"), as_real(atol, "atol")
         with program_guard(main, startup):
             arrays = [_as_feed(item) for item in as_list(inputs)]
             feed = {data(f"input {i}", array.shape, array.dtype): array for i, array in enumerate(arrays)}

@@ -23,6 +23,21 @@ MISTAKES = [
     ("getitem", NotImplementedError, lambda x: x[x > 0]),
     ("index_put", ValueError, lambda x: sg.index_put(x, [0], z([3]))),
     ("take_along_axis", ValueError, lambda x: sg.take_along_axis(x, [0])),
+    ("add", TypeError, lambda x: x + None),
+    ("tanh", TypeError, lambda x: sg.tanh(None)),
+    ("linear", TypeError, lambda x: sg.linear(x, None)),
+    ("clip", TypeError, lambda x: sg.clip(None, 0, 1)),
+    ("concat", TypeError, lambda x: sg.concat(1)),
+    ("round", TypeError, lambda x: sg.round(x, 0.5)),
+    ("round", ValueError, lambda x: sg.round(x, 40)),
+    ("pad", ValueError, lambda x: sg.pad(x, 1, ["edge"])),
+    ("mse_loss", ValueError, lambda x: sg.mse_loss(x, x, ["sum"])),
+    ("assign", TypeError, lambda x: sg.assign(x, sg.create_parameter([3, 4], "float64"))),
+    ("create_parameter", TypeError, lambda x: sg.create_parameter([2], initializer=sg.nn.initializer.Normal)),
+    ("append_op", TypeError, lambda x: x.block.append_op("add", {"X": x})),
+    ("Normal", ValueError, lambda x: sg.nn.initializer.Normal(std=-1)),
+    ("LayerList", TypeError, lambda x: sg.nn.LayerList(sg.nn.ReLU())),
+    ("MultiStepDecay", TypeError, lambda x: sg.optimizer.lr.MultiStepDecay(0.1, 5)),
     ("topk", ValueError, lambda x: sg.topk(x, 5)),
     ("one_hot", TypeError, lambda x: sg.one_hot(x, 3)),
     ("embedding", IndexError, lambda x: sg.embedding([0], x, padding_idx=3)),
@@ -72,7 +87,7 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("op", "kind", "mistake"), MISTAKES, ids=[row[0] for row in MISTAKES])
 def test_a_mistake_raises_when_it_is_recorded(op, kind, mistake):
-    with sg.program_guard(sg.Program()), pytest.raises(kind) as caught:
+    with sg.program_guard(sg.Program(), sg.Program()), pytest.raises(kind) as caught:
         mistake(sg.data("x", [3, 4]))
     assert isinstance(caught.value, sg.Error) and str(caught.value).startswith(f"{op}: ")
     assert f"{__file__}:{mistake.__code__.co_firstlineno}" in str(caught.value)

@@ -132,14 +132,17 @@ def output_shapes(case, unused=None):
 def variants(case):
     """All gradients; then each input's gradient unwanted, and each output's cotangent absent, in turn."""
     yield {}
-    if case is next(other for other in CASES if other.op == case.op and floats(other)):
-        yield from ({"unwanted": i} for i in floats(case) if len(floats(case)) > 1)
-        yield from ({"unused": i} for i in range(len(output_shapes(case))) if len(output_shapes(case)) > 1)
+    yield from ({"unwanted": i} for i in floats(case) if len(floats(case)) > 1)
+    yield from ({"unused": i} for i in range(len(output_shapes(case))) if len(output_shapes(case)) > 1)
 
 
 @each_float_case
 def test_gradients(case):
+    is_first = case is next(other for other in CASES if other.op == case.op and floats(other))
     for variant in variants(case):
+        if variant and not is_first:  # the rules are what varies, so the op's first case stands for the back ends
+            Derivatives(case, **variant).check_against_finite_differences(case)
+            continue
         plain, decomposed = Derivatives(case, **variant), Derivatives(case, **variant, decompose_first=True)
         expected = plain.check_against_finite_differences(case)
         assert_close(plain.run("native"), expected)

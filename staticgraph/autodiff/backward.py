@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set, ValuesView
 from typing import Any
 
 from staticgraph.autodiff.recompute import Recomputation
@@ -21,6 +21,7 @@ from staticgraph.ops.operands import as_value
 from staticgraph.ops.views import CONCAT, RESHAPE, slice_axis
 
 Callback = Callable[[Block, Op], Any]
+_MANY = (list, tuple, Set, ValuesView, Iterator)
 
 
 class NamingWalk(ReverseWalk):
@@ -91,7 +92,7 @@ class RecomputingWalk(NamingWalk):
 
 
 def as_list(items: Any) -> list[Any]:
-    return [] if items is None else list(items) if isinstance(items, list | tuple | set | frozenset) else [items]
+    return [] if items is None else list(items) if isinstance(items, _MANY) else [items]
 
 
 def find_variables(items: Any, what: str) -> list[Variable]:

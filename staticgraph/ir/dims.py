@@ -47,7 +47,9 @@ class _Unknown:
     __array_ufunc__ = None
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise InvalidTypeError(f"the size {self} is known only at run time; use it in ops, or declare a fixed size")
+        raise InvalidTypeError(
+            f"the size {self} is known only at run time; use it in ops under program_guard, or declare a fixed size"
+        )
 
     __int__ = __float__ = __index__ = __bool__ = _refuse
 

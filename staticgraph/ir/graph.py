@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from staticgraph.errors import InvalidTypeError, InvalidValueError, Source, UnknownNameError, suggest
+from staticgraph.errors import Error, InvalidTypeError, InvalidValueError, Source, UnknownNameError, suggest
 from staticgraph.ir.names import check_user_name
 from staticgraph.ir.tracked import TrackedDict, TrackedList
 from staticgraph.ir.value import FUNCTIONS, Spec, Value
@@ -50,14 +51,14 @@ class Variable(Value):
     """
 
     __slots__ = (
-        "block", "shape", "dtype", "kind", "op", "stop_gradient", "serial", "alias_of", "initial", "has_generated_name",
+        "block", "shape", "dtype", "kind", "op", "_stops", "serial", "alias_of", "initial", "has_generated_name",
         "_name", "__weakref__",
     )  # fmt: skip
 
     def __init__(self, block: Block, name: str, spec: Spec, kind: str = "result", op: Op | None = None) -> None:
         self.block, self.kind, self.op, self._name = block, kind, op, name
         self.shape, self.dtype = spec
-        self.stop_gradient = kind in ("data", "state")
+        self._stops = kind in ("data", "state")
         self.serial = next(serials)
         self.alias_of: Variable | None = None  # what an argument captures, or the slot that an update writes
         self.initial: np.ndarray | None = None  # what state starts from when its Scope lacks it
@@ -73,7 +74,7 @@ class Variable(Value):
         if self.kind != "result":
             raise InvalidValueError(f"{self._name!r} is fed or stored by name, so it is named when it is declared")
         if name != self._name:
-            self.rename(self.block.program.check_free(check_user_name(name)))
+            self.block.program.relabel(self, self.block.program.check_free(check_user_name(name)))
 
     def rename(self, name: str) -> None:
         program = self.block.program
@@ -86,6 +87,19 @@ class Variable(Value):
         program = self.block.program
         self.block.vars[name] = program.variables[name] = self
         program.version += 1
+
+    @property
+    def stop_gradient(self) -> bool:
+        """Whether gradients stop here. Set under the guard of a copy of the program, it is the counterpart's too."""
+        return self._stops
+
+    @stop_gradient.setter
+    def stop_gradient(self, stop: bool) -> None:
+        self._stops = bool(stop)
+        program = FUNCTIONS["default_main_program"]()
+        if self.block.program.serial in program.ancestors:
+            with contextlib.suppress(Error):  # the copy may lack it
+                program.find(self)._stops = self._stops
 
     @property
     def persistable(self) -> bool:
@@ -114,7 +128,21 @@ class Variable(Value):
     def _refuse_value(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InvalidTypeError(f"{self._name!r} has no value until the program runs; fetch it with Executor.run")
 
-    __array__ = __float__ = __int__ = __index__ = _refuse_value
+    __array__ = __float__ = __int__ = __index__ = __round__ = _refuse_value
+
+    def __format__(self, format_spec: str) -> str:
+        return self._refuse_value() if format_spec else str(self)
+
+    def __copy__(self) -> Variable:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Variable:
+        if self.persistable:  # sharing it would tie the weights of a layer and its copy
+            raise InvalidTypeError(
+                f"{self._name!r} belongs to a program and cannot be copied; build a second layer, and move the "
+                "weights with state_dict and set_state_dict"
+            )
+        return self
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise InvalidTypeError("a Variable is written once; sg.index_put and sg.where return a changed copy")
@@ -200,7 +228,7 @@ class Block:
 
     def append_op(self, type: str, inputs: Sequence[Any], attrs: Mapping[str, Any] | None = None) -> Op:
         """Record an op by its type, as in `block.append_op("softmax", [x], {"axis": 0})`."""
-        return FUNCTIONS["append_op"](self, type, inputs, attrs or {})
+        return FUNCTIONS["append_op"](self, type, inputs, {} if attrs is None else attrs)
 
     def add_op(self, op: Op, specs: Iterable[Spec]) -> list[Variable]:
         """Append a checked op, and give it outputs of these types."""

@@ -15,7 +15,7 @@ def grad_var_name(name: str) -> str:
     >>> grad_var_name("x")
     'x@GRAD'
     """
-    return f"{name}@GRAD"
+    return f"{_check_text(name)}@GRAD"
 
 
 def strip_grad_suffix(name: str) -> str:
@@ -24,6 +24,7 @@ def strip_grad_suffix(name: str) -> str:
     >>> strip_grad_suffix("grad/x@GRAD@2@GRAD@RENAME@0")
     'x'
     """
+    _check_text(name)
     while (start := name.rfind("@GRAD")) >= 0 and _TRAILING_MARKER.match(name, start):
         name = name[:start]
     while name.startswith("grad/"):
@@ -31,9 +32,14 @@ def strip_grad_suffix(name: str) -> str:
     return name
 
 
-def check_user_name(name: object) -> str:
+def _check_text(name: object) -> str:
     if not isinstance(name, str):
         raise InvalidTypeError(f"expected a string for a name, got {name!r}")
+    return name
+
+
+def check_user_name(name: object) -> str:
+    name = _check_text(name)
     if not name or "@GRAD" in name or name.startswith("grad/"):
         raise InvalidValueError(f"a name may not be empty, hold '@GRAD' or start with 'grad/', got {name!r}")
     return name

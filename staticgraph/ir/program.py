@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from typing import Any
 
@@ -27,6 +28,7 @@ class Program:
         self.entropy = int.from_bytes(os.urandom(8), "little", signed=True)  # the seed when there is no other
         self.family = self.serial  # shared with clones and the results of passes
         self.ancestors: dict[int, int] = {}  # each one's serial, and the first variable serial it did not pass on
+        self.relabelled: list[tuple[int, str, str]] = []  # when, from what and to what; an ancestor's come first
         self.bypassed: set[str] = set()  # results whose own gradient `simplify` has made meaningless
         self._random_seed: int | None = None
         self._global_block = Block(self)
@@ -55,6 +57,8 @@ class Program:
         return list(self.block_indices())
 
     def block(self, index: int) -> Block:
+        if not isinstance(index, numbers.Integral):
+            raise InvalidTypeError(f"block: expected an int, got {index!r}")
         blocks = self.blocks
         if not -len(blocks) <= index < len(blocks):
             raise OutOfRangeError(f"the program has {len(blocks)} blocks, got index {index}")
@@ -84,7 +88,24 @@ class Program:
         if holder is not None:
             if holder.persistable or not holder.has_generated_name or holder.name != name:
                 raise InvalidValueError(f"the program already has a variable named {name!r}")
-            holder.rename(self.fresh_name(name))
+            self.relabel(holder, self.fresh_name(name))
+        return name
+
+    def relabel(self, variable: Variable, name: str) -> None:
+        """Rename a variable that may have counterparts. They are found by name, so the change is remembered."""
+        self.relabelled.append((next(serials), variable.name, name))
+        if variable.name in self.bypassed:
+            self.bypassed = self.bypassed - {variable.name} | {name}
+        variable.rename(name)
+
+    def _name_here(self, variable: Variable) -> str:
+        """What an ancestor's variable is called in this program, whatever either has renamed since they parted."""
+        owner, name = variable.block.program, variable.name
+        parted = self.ancestors[owner.serial]
+        for when, old, new in reversed(owner.relabelled):
+            name = old if when > parted and name == new else name
+        for when, old, new in self.relabelled:
+            name = new if when > parted and name == old else name
         return name
 
     def find(self, item: Any, what: str = "variable") -> Variable:
@@ -94,7 +115,7 @@ class Program:
                 raise UnknownNameError(f"the program has no {what} named {item!r}{suggest(item, self.variables)}")
             return self.variables[item]
         if not isinstance(item, Variable):
-            raise InvalidTypeError(f"expected a Variable or a name for a {what}, got {type(item).__name__}")
+            raise InvalidTypeError(f"expected a Variable or a name for the {what}, got {type(item).__name__}")
         owner = item.block.program
         if owner is self:
             return item
@@ -102,9 +123,10 @@ class Program:
             raise InvalidValueError(f"the {what} {item.name!r} belongs to another program")
         if item.serial >= self.ancestors[owner.serial]:
             raise InvalidValueError(f"the {what} {item.name!r} was recorded after this copy of its program was made")
-        if item.name not in self.variables:
+        name = self._name_here(item)
+        if name not in self.variables:
             raise UnknownNameError(f"the {what} {item.name!r} was left out of this copy of its program")
-        return self.variables[item.name]
+        return self.variables[name]
 
     def derive(self) -> Program:
         """A relative with the same settings and declarations, and no ops yet."""
@@ -113,6 +135,7 @@ class Program:
         new._random_seed, new.recorded_seed, new.entropy = self._random_seed, self.recorded_seed, self.entropy
         new.ancestors = self.ancestors | {self.serial: new.serial}
         new.name_counts, new.bypassed = dict(self.name_counts), set(self.bypassed)
+        new.relabelled = list(self.relabelled)
         for variable in self.declared():
             _copy_variable(variable, new._global_block, None)
         return new

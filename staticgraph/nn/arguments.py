@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 from staticgraph.errors import InvalidTypeError, InvalidValueError
@@ -23,6 +24,12 @@ def number(owner: object, name: str, value: Any, low: float = 0, below: float = 
         raise InvalidTypeError(f"{type(owner).__name__}: expected a number for {name}, got {value!r:.80}")
     require(owner, low <= float(value) < below, f"{name} in [{low}, {below})", value)
     return float(value)
+
+
+def listed(owner: object, name: str, items: Any) -> list[Any]:
+    if not isinstance(items, Iterable) or isinstance(items, str):
+        raise InvalidTypeError(f"{type(owner).__name__}: expected a list for {name}, got {items!r:.80}")
+    return list(items)
 
 
 def require(owner: object, holds: object, expected: str, got: Any) -> None:

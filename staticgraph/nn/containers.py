@@ -7,7 +7,9 @@ from typing import Any, Self
 
 from staticgraph.errors import InvalidTypeError, OutOfRangeError
 from staticgraph.ir.context import converted
+from staticgraph.nn.arguments import listed
 from staticgraph.nn.layer import Layer
+from staticgraph.ops.operands import as_int
 
 
 class LayerList(Layer):
@@ -33,7 +35,7 @@ class LayerList(Layer):
 
     def extend(self, layers: Iterable[Any]) -> Self:
         """Add layers at the end."""
-        self._layers += [self._checked(layer) for layer in layers]
+        self._layers += [self._checked(layer) for layer in listed(self, "layers", layers)]
         return self
 
     def insert(self, index: int, layer: Any) -> None:
@@ -41,7 +43,7 @@ class LayerList(Layer):
         self._layers.insert(index, self._checked(layer))
 
     def _position(self, index: int) -> int:
-        if not -len(self) <= index < len(self):
+        if not -len(self) <= as_int(index, "a layer's position") < len(self):
             raise OutOfRangeError(f"{type(self).__name__}: there are {len(self)} layers, got index {index}")
         return index
 

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from staticgraph import ops
+from staticgraph.ir.dims import as_shape
 from staticgraph.nn.arguments import count, require
 from staticgraph.nn.common import Affine
 from staticgraph.nn.initializer import KaimingNormal
@@ -96,7 +97,8 @@ class _Pool(Layer):
         x = as_value(x)
         require(self, x.ndim == 3, "an input of shape [batch,channels,length]", x)
         stride = self.kernel_size if self.stride is None else self.stride
-        return pool(x[:, :, None], (1, self.kernel_size), (1, stride), (0, self.padding))[:, :, 0]
+        window = (1, *as_shape(self.kernel_size)), (1, *as_shape(stride)), (0, *as_shape(self.padding))
+        return pool(x[:, :, None], *window)[:, :, 0]
 
 
 class MaxPool1D(_Pool):

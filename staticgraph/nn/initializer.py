@@ -13,7 +13,9 @@ import numpy as np
 
 from staticgraph import ops
 from staticgraph.ir.dims import Shape
-from staticgraph.ops.inference import expect
+from staticgraph.ir.dtypes import float64
+from staticgraph.nn.arguments import number, require
+from staticgraph.ops.operands import as_choice, as_real, result_dtype, to_array
 
 __all__ = [
     "Assign", "Constant", "KaimingNormal", "KaimingUniform", "Normal", "TruncatedNormal", "Uniform", "XavierNormal",
@@ -25,10 +27,9 @@ def calculate_gain(nonlinearity: str, negative_slope: float = 0.01) -> float:
     """The factor on a weight's deviation that keeps the signal's variance through this activation."""
     gains = {
         "linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2),
-        "leaky_relu": math.sqrt(2 / (1 + negative_slope**2)),
+        "leaky_relu": math.sqrt(2 / (1 + as_real(negative_slope, "negative_slope") ** 2)),
     }  # fmt: skip
-    expect(nonlinearity in gains, f"a nonlinearity among {', '.join(gains)}", repr(nonlinearity))
-    return gains[nonlinearity]
+    return gains[as_choice(nonlinearity, tuple(gains), "nonlinearity")]
 
 
 def _fans(shape: Shape) -> tuple[int, int]:
@@ -52,7 +53,7 @@ class Assign:
     """A copy of an array."""
 
     def __init__(self, value: Any) -> None:
-        self.value = np.array(value)
+        self.value = to_array(value, float64 if result_dtype(value).kind == "f" else None)
 
     def __call__(self, shape: Shape, dtype: np.dtype) -> Any:
         return ops.constant(self.value, dtype)
@@ -65,31 +66,35 @@ class Uniform:
     low: float = -1.0
     high: float = 1.0
 
+    def __post_init__(self) -> None:
+        low, high = number(self, "low", self.low, low=-math.inf), number(self, "high", self.high, low=-math.inf)
+        require(self, low <= high, "low <= high", f"{low} and {high}")
+
     def __call__(self, shape: Shape, dtype: np.dtype) -> Any:
-        expect(self.low <= self.high, "low <= high", self.low, self.high)
         return ops.uniform(shape, self.low, self.high, dtype)
 
 
 @dataclass(frozen=True)
-class Normal:
-    """Gaussian draws."""
-
+class _Gaussian:
     mean: float = 0.0
     std: float = 1.0
+
+    def __post_init__(self) -> None:
+        number(self, "mean", self.mean, low=-math.inf)
+        number(self, "std", self.std)
+
+
+class Normal(_Gaussian):
+    """Gaussian draws."""
 
     def __call__(self, shape: Shape, dtype: np.dtype) -> Any:
         return ops.normal(shape, self.mean, self.std, dtype)
 
 
-@dataclass(frozen=True)
-class TruncatedNormal:
+class TruncatedNormal(_Gaussian):
     """Gaussian draws that lie within two deviations of the mean."""
 
-    mean: float = 0.0
-    std: float = 1.0
-
     def __call__(self, shape: Shape, dtype: np.dtype) -> Any:
-        expect(self.std >= 0, "a std of at least 0", self.std)
         edge = math.erf(math.sqrt(2))
         target = ops.uniform(shape, -edge, edge, dtype)
         # Newton's method inverts erf. It is concave away from 0, so from 0 the steps never overshoot.
@@ -105,6 +110,10 @@ class _Xavier:
     fan_out: float | None = None
     gain: float = 1.0
 
+    def __post_init__(self) -> None:
+        for name, value in (("fan_in", self.fan_in or 0), ("fan_out", self.fan_out or 0), ("gain", self.gain)):
+            number(self, name, value)
+
     def std(self, shape: Shape) -> float:
         fan_in, fan_out = _fans(shape)
         return self.gain * math.sqrt(2 / max((self.fan_in or fan_in) + (self.fan_out or fan_out), 1))
@@ -115,6 +124,10 @@ class _Kaiming:
     fan_in: float | None = None
     negative_slope: float = 0.0
     nonlinearity: str = "leaky_relu"
+
+    def __post_init__(self) -> None:
+        number(self, "fan_in", self.fan_in or 0)
+        calculate_gain(self.nonlinearity, self.negative_slope)
 
     def std(self, shape: Shape) -> float:
         gain = calculate_gain(self.nonlinearity, self.negative_slope)

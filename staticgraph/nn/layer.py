@@ -12,13 +12,11 @@ import numpy as np
 from staticgraph.errors import UnsupportedError
 from staticgraph.executor.scope import Scope
 from staticgraph.ir.context import Watched, context, converted, current_block, using
-from staticgraph.ir.dims import as_shape
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.value import Value
-from staticgraph.nn.initializer import XavierUniform
 from staticgraph.nn.weights import matching_arrays, require_scope
 from staticgraph.ops.apply import block_of
-from staticgraph.ops.state import create_parameter, create_slot
+from staticgraph.ops.state import create_parameter_slot, create_slot
 
 _eager_counts: dict[str, int] = collections.defaultdict(int)
 
@@ -86,22 +84,21 @@ class Layer:
         trainable: bool = True,
     ) -> Any:
         """`sg.create_parameter`, with a name generated from the layer's. Keep the result in an attribute."""
-        if name is not None:
-            return create_parameter(shape, dtype, name, initializer, trainable)
-        start = (XavierUniform() if len(as_shape(shape)) > 1 else 0) if initializer is None else initializer
-        parameter = self._create("parameter", "w", shape, dtype, start)
-        parameter.stop_gradient = not trainable or parameter.dtype.kind != "f"
-        return parameter
+        with self._in_own_scope():
+            return create_parameter_slot(shape, dtype, name, initializer, trainable, f"{self._name}.w")
 
     def create_buffer(self, shape: Any, dtype: Any = "float32", initializer: Any = 0) -> Any:
         """State that is saved with the parameters but not trained. `sg.assign` updates it."""
         return self._create("state", "buffer", shape, dtype, initializer)
 
     def _create(self, kind: str, stem: str, shape: Any, dtype: Any, initializer: Any) -> Any:
-        if not self._name:
-            Layer.__init__(self)
-        with using(scope=self._scope):
+        with self._in_own_scope():
             return create_slot(kind, shape, dtype, None, initializer, f"{self._name}.{stem}")
+
+    def _in_own_scope(self) -> using:
+        if not self._name:  # a subclass did not call super().__init__()
+            Layer.__init__(self)
+        return using(scope=self._scope)
 
     def _attributes(self) -> Mapping[str, Any]:
         return vars(self)

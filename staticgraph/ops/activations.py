@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from staticgraph.ops.apply import public
-from staticgraph.ops.elementwise import ASSIGN, stop_gradient, where
+from staticgraph.ops.elementwise import stop_gradient, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.maths import SOFTPLUS, erf, exp, expm1, log, sigmoid, tanh
 from staticgraph.ops.operands import as_axis, as_float, as_real, as_value
-from staticgraph.ops.reductions import max, sum
+from staticgraph.ops.reductions import max_or_zero, sum
 from staticgraph.ops.registry import OpDef, composite, per_input
 
 
@@ -116,7 +116,7 @@ def softplus(x: Any, beta: float = 1.0, threshold: float | None = None) -> Any:
 
 def below_maximum(x: Any, axis: int) -> Any:
     """`x` less its greatest element along the axis. Softmax does not depend on the shift, so it has no gradient."""
-    return ASSIGN(x) if 0 in x.shape else x - stop_gradient(max(x, axis, keepdims=True))
+    return x - stop_gradient(max_or_zero(x, axis, keepdims=True))
 
 
 def _softmax(x: Any, axis: int) -> Any:
@@ -140,9 +140,7 @@ _LOG_SOFTMAX = _with_gradient(
 @composite("masked_softmax", gradient=_SOFTMAX.gradient)
 def MASKED_SOFTMAX(x: Any, axis: int) -> Any:
     """Softmax, except that a line of nothing but -inf gives zeros."""
-    if 0 in x.shape:
-        return ASSIGN(x)
-    top = stop_gradient(max(x, axis, keepdims=True))
+    top = stop_gradient(max_or_zero(x, axis, keepdims=True))
     is_masked = top == -np.inf
     weights = exp(x - where(is_masked, 0, top))
     return weights * (1 / where(is_masked, 1, sum(weights, axis, keepdims=True)))

@@ -148,6 +148,10 @@ def append_op(block: Block, type: str, inputs: Sequence[Any], attrs: Mapping[str
     if block.parent is not None and block is not context.block:
         raise InvalidValueError("append_op: a sub-block is closed once its control-flow op is recorded")
     inputs = [inputs] if isinstance(inputs, Value | str) else inputs
+    if not isinstance(inputs, tuple | list) or not isinstance(attrs, Mapping):
+        raise InvalidTypeError(
+            f"append_op: expected a list of inputs and a dict of attrs, got {inputs!r} and {attrs!r}"
+        )
     operands = [block.program.find(item) if isinstance(item, str) else item for item in inputs]
     with entering(block.program, block=block):
         try:

@@ -7,7 +7,7 @@ gradient are three faces of one trilinear form, so each one's gradients are the 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from staticgraph.ir.dims import Dim, Shape, as_shape, check_shape, is_static, may_equal, shapes_may_equal
@@ -117,6 +117,9 @@ def _convolution(x: Any, weight: Any, **attrs: Any) -> Any:
 )
 def _INPUT_GRAD(g: Any, weight: Any, size: Shape, stride: Shape, padding: Shape, dilation: Shape, groups: int) -> Any:
     """The cotangent, spread out by the stride and padded, convolved with the flipped weight."""
+    is_depthwise = groups > 1 and weight.shape[1] == 1  # its phases would make products too thin to gain anything
+    if max(stride) > 1 and max(dilation) == 1 and not is_depthwise:
+        return _input_grad_by_phase(g, weight, size, stride, padding, groups)
     rank, (batch, channels) = len(size), g.shape[:2]
     reach = [step * (taps - 1) for step, taps in zip(dilation, weight.shape[2:])]
     # Padding wider than the kernel's reach calls for a margin that is cut off again.
@@ -130,6 +133,36 @@ def _INPUT_GRAD(g: Any, weight: Any, size: Shape, stride: Shape, padding: Shape,
     taps = range(3, rank + 3)
     filters = with_axes(flip(_split_outputs(weight, groups), taps), [0, *taps, 1, 2])
     return move_axis(_correlate(g, filters, (1,) * rank, dilation), -1, 1)
+
+
+def _input_grad_by_phase(g: Any, weight: Any, size: Shape, stride: Shape, padding: Shape, groups: int) -> Any:
+    """A strided input gradient that does not multiply the zeros between the cotangent's elements.
+
+    Position `j * stride + p` of the padded input meets only the taps `p::stride`. So each phase `p` becomes a
+    channel of a gradient with stride 1, and those channels are then interleaved.
+    """
+    rank, (outputs, inputs, *kernel) = len(size), weight.shape
+    phases = [min(k, s) for k, s in zip(kernel, stride)]  # any others meet no tap
+    taps = [-(-k // s) for k, s in zip(kernel, stride)]
+    rows = [(before + n + after + s - 1) // s for n, (before, after), s in zip(size, padding, stride)]
+    weight = pad_with_zeros(weight, [(0, 0), (0, 0), *((0, t * p - k) for t, p, k in zip(taps, phases, kernel))])
+    weight = with_shape(weight, (outputs, inputs, *_interleaved(taps, phases)))
+    weight = with_axes(weight, [0, *range(3, weight.ndim, 2), 1, *range(2, weight.ndim, 2)])
+    weight = with_shape(weight, (outputs, math.prod(phases) * inputs, *taps))
+    ones = (1,) * rank
+    y = _INPUT_GRAD(g, weight, size=tuple(rows), stride=ones, padding=((0, 0),) * rank, dilation=ones, groups=groups)
+    batch, channels = y.shape[0], groups * inputs
+    y = with_shape(move_axis(y, 1, -1), (batch, *rows, groups, *phases, inputs))
+    y = with_axes(y, [0, *_interleaved(range(1, rank + 1), range(rank + 2, 2 * rank + 2)), rank + 1, 2 * rank + 2])
+    gaps = _interleaved([(0, 0)] * rank, [(0, s - p) for s, p in zip(stride, phases)])
+    y = pad_with_zeros(y, [(0, 0), *gaps, (0, 0), (0, 0)])
+    y = with_shape(y, (batch, *(n * s for n, s in zip(rows, stride)), channels))
+    starts = (0, *(before for before, _ in padding), 0)
+    return move_axis(SLICE(y, starts=starts, steps=(1,) * y.ndim, sizes=(batch, *size, channels)), -1, 1)
+
+
+def _interleaved(first: Iterable[Any], second: Iterable[Any]) -> list[Any]:
+    return [item for pair in zip(first, second) for item in pair]
 
 
 @composite(
@@ -166,7 +199,7 @@ _CONVOLUTIONS: dict[int, OpDef] = {
 
 
 def _record(rank: int, operands: tuple[Any, ...], stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
-    x, weight, bias = promote(*operands, floating=True)
+    x, weight, bias = promote(*operands[:2], optional=operands[2:], floating=True)
     stride, dilation = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     groups = as_int(groups, "groups")
     _check_weight(weight, rank, groups)
@@ -230,7 +263,7 @@ def conv_transpose2d(
     dilation: Any = 1,
 ) -> Any:
     """The adjoint of `conv2d`, with a weight of [in, out / groups, height, width]. It upsamples by the stride."""
-    x, weight, bias = promote(x, weight, bias, floating=True)
+    x, weight, bias = promote(x, weight, optional=(bias,), floating=True)
     attrs = {
         "stride": per_axis(stride, 2, "stride"),
         "padding": per_axis(padding, 2, "padding", least=0),

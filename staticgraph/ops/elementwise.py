@@ -14,7 +14,7 @@ from staticgraph.ir.dtypes import bool_, int64
 from staticgraph.ir.value import Spec, Value
 from staticgraph.ops.apply import public
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_float, as_value, check_dtypes, promote, result_dtype
+from staticgraph.ops.operands import as_float, as_int, as_value, check_dtypes, promote, promote_list
 from staticgraph.ops.registry import GradientRule, OpDef, composite, define, per_input
 from staticgraph.ops.views import sum_to
 
@@ -219,7 +219,9 @@ def ceil(x: Any) -> Any:
 @public
 def round(x: Any, decimals: int = 0) -> Any:
     """The nearest number with that many decimals; halves go to the even neighbour."""
-    x = as_value(x)
+    x, decimals = as_value(x), as_int(decimals, "decimals")
+    most = np.finfo(x.dtype if x.dtype.kind == "f" else "float64").maxexp * 3 // 10  # 10**most is finite
+    expect(builtins.abs(decimals) <= most, f"decimals from {-most} to {most} for {x.dtype}", decimals)
     if decimals == 0 or (decimals > 0 and x.dtype.kind != "f"):
         return _rounded(ROUND, x)
     scale, real = 10.0 ** builtins.abs(decimals), x if x.dtype.kind == "f" else x.astype("float64")
@@ -330,9 +332,7 @@ def _ADD_N(*terms: Any) -> Any:
 @public
 def add_n(inputs: Any) -> Any:
     """The sum of a list of values."""
-    terms = [inputs] if isinstance(inputs, Value) else list(inputs)
-    expect(terms, "at least one value", "none")
-    return _ADD_N(*promote(*terms))
+    return _ADD_N(*promote_list([inputs] if isinstance(inputs, Value) else inputs))
 
 
 _SQUARE = composite("square", gradient=per_input(lambda g, out, x: g * (x + x)))(lambda x: x * x)
@@ -382,5 +382,4 @@ def _CLIP(x: Any, low: Any, high: Any) -> Any:
 @public
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     """`x` limited to [min, max]. On a bound the gradient goes to `x`."""
-    dtype = result_dtype(x, min, max)
-    return _CLIP(*(None if item is None else as_value(item, dtype) for item in (x, min, max)))
+    return _CLIP(*promote(x, optional=(min, max)))

@@ -14,15 +14,18 @@ from staticgraph.ops.elementwise import abs, square, where
 from staticgraph.ops.indexing import is_class
 from staticgraph.ops.inference import expect
 from staticgraph.ops.maths import SOFTPLUS, exp, log
-from staticgraph.ops.operands import as_int, as_real, as_value, promote, result_dtype
+from staticgraph.ops.operands import as_choice, as_int, as_real, as_value, promote, result_dtype
 from staticgraph.ops.reductions import mean, sum
 from staticgraph.ops.registry import composite, per_input
 from staticgraph.ops.views import spread, with_last_axis, with_shape
 
 
+def _as_reduction(reduction: Any) -> str:
+    return as_choice(reduction, ("mean", "sum", "none"), "reduction")
+
+
 def _reduced(losses: Any, reduction: str) -> Any:
-    expect(reduction in ("mean", "sum", "none"), "'mean', 'sum' or 'none' for reduction", repr(reduction))
-    return losses if reduction == "none" else sum(losses) if reduction == "sum" else mean(losses)
+    return losses if _as_reduction(reduction) == "none" else sum(losses) if reduction == "sum" else mean(losses)
 
 
 @composite("class_loss_grad")
@@ -89,14 +92,14 @@ def cross_entropy(
     if kind == "b":
         raise InvalidTypeError("expected integer labels or float probabilities, got bool")
     if kind == "f":
-        logits, labels, weight = promote(logits, labels, weight, floating=True)
+        logits, labels, weight = promote(logits, labels, optional=(weight,), floating=True)
     else:
-        (logits, weight), labels = promote(logits, weight, floating=True), as_value(labels)
+        (logits, weight), labels = promote(logits, optional=(weight,), floating=True), as_value(labels)
         if labels.ndim == logits.ndim and labels.shape[-1:] == (1,):  # a column of labels
             labels = with_shape(labels, labels.shape[:-1])
     return _CROSS_ENTROPY(
         logits, labels, weight, ignore_index=as_int(ignore_index, "ignore_index"),
-        label_smoothing=as_real(label_smoothing, "label_smoothing"), reduction=reduction,
+        label_smoothing=as_real(label_smoothing, "label_smoothing"), reduction=_as_reduction(reduction),
     )  # fmt: skip
 
 
@@ -118,13 +121,13 @@ _L1_LOSS = composite("l1_loss")(lambda x, target, reduction: _reduced(abs(x - ta
 @public
 def mse_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
     """The squared difference."""
-    return _MSE_LOSS(*_pair(input, target), reduction=reduction)
+    return _MSE_LOSS(*_pair(input, target), reduction=_as_reduction(reduction))
 
 
 @public
 def l1_loss(input: Any, target: Any, reduction: str = "mean") -> Any:
     """The absolute difference."""
-    return _L1_LOSS(*_pair(input, target), reduction=reduction)
+    return _L1_LOSS(*_pair(input, target), reduction=_as_reduction(reduction))
 
 
 @composite("huber_loss")
@@ -138,7 +141,7 @@ def _HUBER_LOSS(x: Any, target: Any, reduction: str, delta: float) -> Any:
 @public
 def huber_loss(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0) -> Any:
     """Half the squared difference up to `delta`, continued linearly beyond."""
-    return _HUBER_LOSS(*_pair(input, target), reduction=reduction, delta=as_real(delta, "delta"))
+    return _HUBER_LOSS(*_pair(input, target), reduction=_as_reduction(reduction), delta=as_real(delta, "delta"))
 
 
 @composite("binary_cross_entropy_with_logits")
@@ -154,4 +157,5 @@ def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, reduction: str = "mean", pos_weight: Any = None
 ) -> Any:
     """The cross-entropy between `target` and `sigmoid(input)`. `pos_weight` scales the positive part only."""
-    return _BINARY_CROSS_ENTROPY(*promote(input, target, weight, pos_weight, floating=True), reduction=reduction)
+    operands = promote(input, target, optional=(weight, pos_weight), floating=True)
+    return _BINARY_CROSS_ENTROPY(*operands, reduction=_as_reduction(reduction))

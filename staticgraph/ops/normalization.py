@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.errors import UnsupportedError
 from staticgraph.ir.context import context
 from staticgraph.ir.dims import Size, may_equal, shapes_may_equal
 from staticgraph.ops.apply import public
@@ -68,7 +69,7 @@ def _LAYER_NORM(x: Any, weight: Any, bias: Any, eps: float) -> Any:
 @public
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     """`x` with mean 0 and variance 1 along its last axis, times `weight`, plus `bias`."""
-    return _LAYER_NORM(*promote(x, weight, bias, floating=True), eps=as_real(eps, "eps"))
+    return _LAYER_NORM(*promote(x, optional=(weight, bias), floating=True), eps=as_real(eps, "eps"))
 
 
 @composite("rms_norm_grad")
@@ -93,7 +94,7 @@ def _RMS_NORM(x: Any, weight: Any, eps: float) -> Any:
 @public
 def rms_norm(x: Any, weight: Any = None, eps: float | None = None) -> Any:
     """`x` with a mean square of 1 along its last axis, times `weight`. By default `eps` is the dtype's epsilon."""
-    x, weight = promote(x, weight, floating=True)
+    x, weight = promote(x, optional=(weight,), floating=True)
     return _RMS_NORM(x, weight, eps=as_real(np.finfo(x.dtype).eps if eps is None else eps, "eps"))
 
 
@@ -116,7 +117,7 @@ def _GROUP_NORM(x: Any, weight: Any, bias: Any, num_groups: int, eps: float) -> 
 @public
 def group_norm(x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     """Each sample's groups of channels (axis 1) normalised, then scaled and shifted per channel."""
-    operands = promote(x, weight, bias, floating=True)
+    operands = promote(x, optional=(weight, bias), floating=True)
     return _GROUP_NORM(*operands, num_groups=as_int(num_groups, "num_groups"), eps=as_real(eps, "eps"))
 
 
@@ -196,7 +197,12 @@ def batch_norm(
     them by `momentum`, as state updates. Otherwise it uses the running ones, or the batch's if there are none.
     """
     updates = bool(training) and running_mean is not None
-    x, *statistics, weight, bias = promote(x, running_mean, running_var, weight, bias, floating=True)
+    x, *statistics, weight, bias = promote(x, optional=(running_mean, running_var, weight, bias), floating=True)
+    if updates and context.block is not None and context.block.parent is not None:
+        raise UnsupportedError(
+            "running statistics cannot be updated inside control flow; call it outside, in eval mode or with no "
+            "running statistics, or use layer_norm"
+        )
     if updates and context.block is None:  # eagerly they change in place, and the gradient reads the old values
         statistics = [None if statistic is None else ASSIGN(statistic) for statistic in statistics]
     mode = TRAIN_MODE() if updates else as_value(running_mean is None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,8 @@ def constant(value: Any, dtype: Any = None) -> Any:
 def cast(x: Any, dtype: Any) -> Any:
     """`x` in another dtype. Floats become ints by truncation, saturating, with NaN as 0."""
     dtype = as_dtype(dtype)
-    return CAST(as_value(x, float64 if isinstance(x, float) else None), dtype=dtype)
+    is_python_float = isinstance(x, float | RealDim | list | tuple) and result_dtype(x).kind == "f"
+    return CAST(as_value(x, float64 if is_python_float else None), dtype=dtype)  # so it is rounded only once
 
 
 def as_value(item: Any, dtype: np.dtype | None = None) -> Any:
@@ -144,19 +146,31 @@ def result_dtype(*items: Any) -> np.dtype:
     return weak if "bif".index(weak.kind) > "bif".index(dtype.kind) else dtype
 
 
-def promote(*items: Any, floating: bool = False) -> list[Any]:
-    """The items as Values of one dtype; with `floating`, a float one. None stays None."""
-    first = items[0]
+def promote(*required: Any, optional: tuple[Any, ...] = (), floating: bool = False) -> list[Any]:
+    """All the items as Values of one dtype; with `floating`, a float one. An optional None stays None."""
+    first, items = required[0], required + optional
     if isinstance(first, Value) and first.dtype.kind == "f":
         dtype = first.dtype
         for item in items:
-            if isinstance(item, Value) and item.dtype is float64:
-                dtype = float64
+            if isinstance(item, Value):
+                dtype = float64 if item.dtype is float64 else dtype
+            elif isinstance(item, list | tuple):  # it may hold Values
+                dtype = common_dtype(dtype, result_dtype(first, item))
     else:
         dtype = result_dtype(*items)
         if floating and dtype.kind != "f":
             dtype = float32
-    return [None if item is None else as_value(item, dtype) for item in items]
+    values = [as_value(item, dtype) for item in required]
+    return values + [None if item is None else as_value(item, dtype) for item in optional] if optional else values
+
+
+def promote_list(items: Any) -> list[Any]:
+    """`promote` of an argument that lists one or more values."""
+    if not isinstance(items, Iterable):
+        raise InvalidTypeError(f"expected a list of values, got {items!r:.80}")
+    items = list(items)
+    expect(items, "at least one value", "none")
+    return promote(*items)
 
 
 def as_float(item: Any) -> Any:
@@ -175,6 +189,12 @@ def as_real(value: Any, what: str) -> float:
     if not isinstance(value, int | float | np.integer | np.floating):
         raise InvalidTypeError(f"expected a number for {what}, got {value!r}")
     return float(value)
+
+
+def as_choice(value: Any, choices: tuple[str, ...], what: str) -> str:
+    is_known = isinstance(value, str) and value in choices
+    expect(is_known, f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r} for {what}", repr(value))
+    return value
 
 
 def as_axis(axis: Any, ndim: int) -> int:

@@ -112,7 +112,7 @@ def _window_attrs(kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool) 
     sizes = per_axis(kernel_size, 2, "kernel_size")
     return {
         "kernel_size": sizes,
-        "stride": sizes if stride is None or np.size(stride) == 0 else per_axis(stride, 2, "stride"),
+        "stride": sizes if stride is None or not dims.as_shape(stride) else per_axis(stride, 2, "stride"),
         "padding": per_axis(padding, 2, "padding", least=0),
         "ceil_mode": bool(ceil_mode),
     }

@@ -104,4 +104,4 @@ def _LINEAR(x: Any, weight: Any, bias: Any) -> Any:
 @public
 def linear(x: Any, weight: Any, bias: Any = None) -> Any:
     """`x @ weight + bias`, with `weight` of shape [in, out]."""
-    return _LINEAR(*promote(x, weight, bias))
+    return _LINEAR(*promote(x, weight, optional=(bias,)))

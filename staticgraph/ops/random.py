@@ -6,6 +6,7 @@ So both back ends agree, and sharing or recomputing a random op is safe.
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from staticgraph.ir.value import Spec
 from staticgraph.ops.apply import public
 from staticgraph.ops.creation import IOTA
 from staticgraph.ops.elementwise import BITWISE_AND, pointwise
+from staticgraph.ops.gathering import REQUIRE
 from staticgraph.ops.inference import expect
 from staticgraph.ops.maths import cos, log, sqrt
 from staticgraph.ops.operands import as_value, result_dtype
@@ -104,14 +106,14 @@ def _float_arguments(dtype: Any, *items: Any) -> list[Any]:
 
 @public
 def uniform(shape: Any, low: Any = 0, high: Any = 1, dtype: Any = None) -> Any:
-    """Draws from [low, high), afresh at each run."""
+    """Draws from [low, high), afresh at each run. As in NumPy, rounding can reach `high` unless the range is [0, 1)."""
     return _UNIFORM(next_key(), *_float_arguments(dtype, low, high), shape=as_shape(shape))
 
 
 @public
 def normal(shape: Any, mean: Any = 0, std: Any = 1, dtype: Any = None) -> Any:
     """Gaussian draws, afresh at each run."""
-    expect(not np.isscalar(std) or std >= 0, "a std of at least 0", std)  # type: ignore[operator]
+    expect(not isinstance(std, numbers.Real) or float(std) >= 0, "a std of at least 0", std)
     return _NORMAL(next_key(), *_float_arguments(dtype, mean, std), shape=as_shape(shape))
 
 
@@ -120,8 +122,13 @@ def randint(low: Any, high: Any, shape: Any, dtype: Any = "int64") -> Any:
     """Integers from [low, high), afresh at each run."""
     dtype = as_dtype(dtype)
     expect(dtype.kind == "i" and result_dtype(low, high).kind == "i", "int bounds and an int dtype", low, high, dtype)
-    if isinstance(low, int | np.integer) and isinstance(high, int | np.integer):
+    is_fixed = isinstance(low, int | np.integer) and isinstance(high, int | np.integer)
+    if is_fixed:
         limits = np.iinfo(dtype)
         fits = limits.min <= low < high <= limits.max + 1 and int(high) - int(low) < 2**63
         expect(fits, f"low < high, both within {dtype} and less than 2**63 apart", low, high)
-    return as_value(_RANDINT(next_key(), as_value(low, int64), as_value(high, int64), shape=as_shape(shape)), dtype)
+    key, first, end = next_key(), as_value(low, int64), as_value(high, int64)
+    draws = _RANDINT(key, first, end, shape=as_shape(shape))
+    if not is_fixed:
+        draws = REQUIRE(draws, spread(first < end, draws.shape), message="expected low < high")
+    return as_value(draws, dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.dims import Shape
+from staticgraph.ir.dims import Shape, maximum
 from staticgraph.ir.dtypes import int64
 from staticgraph.ir.value import Spec
 from staticgraph.ops.apply import public
@@ -16,7 +16,7 @@ from staticgraph.ops.elementwise import where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_axes, as_float, as_value, check_axes, check_dtypes
 from staticgraph.ops.registry import OpDef, composite, define, per_input
-from staticgraph.ops.views import spread, with_shape
+from staticgraph.ops.views import UNSLICE, spread, with_shape
 
 
 def kept_shape(shape: Shape, axis: tuple[int, ...]) -> Shape:
@@ -62,6 +62,13 @@ def _extreme_gradient(g: Any, out: Callable[[], Any], x: Any, axis: tuple[int, .
 SUM = reduction("sum", "if", _compute_sum, lambda g, out, x, axis: spread(g, x.shape), has_identity=True)
 MAX = reduction("max", "bif", np.max, _extreme_gradient, has_identity=False)
 MIN = reduction("min", "bif", np.min, _extreme_gradient, has_identity=False)
+
+
+def max_or_zero(x: Any, axis: Any, keepdims: bool) -> Any:
+    """`max`, except that it is 0 along axes with no elements, also if only a run finds them empty."""
+    attrs = reduction_attrs(x, axis, keepdims)
+    shape = tuple(maximum(size, 1) if i in attrs["axis"] else size for i, size in enumerate(x.shape))
+    return MAX(x if shape == x.shape else UNSLICE(x, starts=(0,) * x.ndim, steps=(1,) * x.ndim, shape=shape), **attrs)
 
 
 def widened(x: Any) -> Any:

@@ -16,7 +16,7 @@ from staticgraph.ops.creation import IOTA, diagonal_offsets, zeros
 from staticgraph.ops.elementwise import ASSIGN, clip, where
 from staticgraph.ops.gathering import GATHER, gather_axis
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_axes, as_axis, as_int, as_value, promote
+from staticgraph.ops.operands import as_axes, as_axis, as_choice, as_int, as_value, promote_list
 from staticgraph.ops.registry import composite, per_input
 from staticgraph.ops.views import (
     CONCAT,
@@ -91,9 +91,7 @@ def _STACK(*parts: Any, axis: int) -> Any:
 @public
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     """The values joined along a new axis."""
-    arrays = list(arrays)
-    expect(arrays, "at least one value", "none")
-    parts = promote(*arrays)
+    parts = promote_list(arrays)
     return _STACK(*parts, axis=as_axis(axis, parts[0].ndim + 1))
 
 
@@ -230,11 +228,12 @@ _PAD_SOURCES = {
     "reflect": lambda position, size: _mirrored(position, size, repeats_edge=False),
     "symmetric": lambda position, size: _mirrored(position, size, repeats_edge=True),
 }
+_PAD_MODES = ("constant", *_PAD_SOURCES)
 
 
 @composite("pad")
 def _PAD(x: Any, constant_values: Any, pad_width: Shape, mode: str) -> Any:
-    expect(mode in ("constant", *_PAD_SOURCES), f"a mode among constant, {', '.join(_PAD_SOURCES)}", repr(mode))
+    as_choice(mode, _PAD_MODES, "mode")
     expect(len(pad_width) == x.ndim, f"widths for {x.ndim} axes", pad_width)
     widths = [check_shape(pair) for pair in pad_width]
     if mode == "constant" and constant_values is None:
@@ -261,7 +260,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
 
     >>> sg.pad(images, [(0, 0), (0, 0), (1, 1), (1, 1)])
     """
-    x = as_value(x)
+    x, mode = as_value(x), as_choice(mode, _PAD_MODES, "mode")
     is_sequence = lambda item: isinstance(item, tuple | list) or (isinstance(item, np.ndarray) and item.ndim > 0)
     is_nested = is_sequence(pad_width) and all(map(is_sequence, pad_width))
     pairs = [as_shape(pair) for pair in (pad_width if is_nested else [pad_width])]

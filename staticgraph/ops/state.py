@@ -17,7 +17,7 @@ from staticgraph.ir.value import Spec, Value
 from staticgraph.ops.apply import Hooks, public, resolve
 from staticgraph.ops.elementwise import ASSIGN
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_value, check_dtypes, to_array
+from staticgraph.ops.operands import as_value, to_array
 from staticgraph.ops.random import uniform
 from staticgraph.ops.registry import define
 from staticgraph.ops.views import spread
@@ -25,7 +25,9 @@ from staticgraph.ops.views import spread
 
 def _infer_update(old: Spec, new: Spec) -> Spec:
     expect(dims.shapes_may_equal(old.shape, new.shape), f"a value of shape {dims.format_shape(old.shape)}", new)
-    return Spec(old.shape, check_dtypes("bif", old, new))
+    if new.dtype is not old.dtype:
+        raise InvalidTypeError(f"expected a value of dtype {old.dtype}, got {new}; sg.cast converts it")
+    return old
 
 
 # A slot's next value, from its previous one and the new one. Left out of a run, it passes the previous one on.
@@ -58,7 +60,11 @@ def data(name: str, shape: Any, dtype: Any = "float32") -> Variable:
 
 
 def _initial_value(initializer: Any, spec: Spec) -> Any:
-    value = initializer(spec.shape, spec.dtype) if callable(initializer) else to_array(initializer, spec.dtype)
+    if isinstance(initializer, type):
+        raise InvalidTypeError(f"expected an initializer such as {initializer.__name__}(), got the class itself")
+    value = initializer(spec.shape, spec.dtype) if callable(initializer) else initializer
+    if not callable(initializer) or not isinstance(value, Value):
+        value = to_array(value, spec.dtype)
     expect(value.shape in ((), spec.shape), f"an initial value of shape {dims.format_shape(spec.shape)}", value.shape)
     return spread(as_value(value, spec.dtype), spec.shape)
 
@@ -107,6 +113,15 @@ def _default_initializer(shape: dims.Shape, dtype: np.dtype) -> Any:
     return uniform(shape, -limit, limit, dtype)
 
 
+def create_parameter_slot(
+    shape: Any, dtype: Any, name: str | None, initializer: Any, trainable: bool, stem: str
+) -> Any:
+    start = _default_initializer if initializer is None else initializer
+    parameter = create_slot("parameter", shape, dtype, name, start, stem)
+    parameter.stop_gradient = not trainable or parameter.dtype.kind != "f"
+    return parameter
+
+
 @public
 def create_parameter(
     shape: Any, dtype: Any = "float32", name: str | None = None, initializer: Any = None, trainable: bool = True
@@ -115,10 +130,7 @@ def create_parameter(
 
     `initializer` is an array, a number or one of `nn.initializer`; by default Xavier-uniform, or zeros for a vector.
     """
-    start = _default_initializer if initializer is None else initializer
-    parameter = create_slot("parameter", shape, dtype, name, start, "param")
-    parameter.stop_gradient = not trainable or parameter.dtype.kind != "f"
-    return parameter
+    return create_parameter_slot(shape, dtype, name, initializer, trainable, "param")
 
 
 def create_state(name: str | None, shape: Any, dtype: Any, initial: Any = 0, stem: str = "state") -> Any:

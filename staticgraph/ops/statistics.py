@@ -9,18 +9,14 @@ import numpy as np
 
 from staticgraph.ir import dims
 from staticgraph.ops.apply import public
-from staticgraph.ops.creation import full, iota_along
+from staticgraph.ops.creation import iota_along
 from staticgraph.ops.elementwise import abs, as_bool, isfinite, square, stop_gradient, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.maths import exp, log, sqrt
 from staticgraph.ops.operands import as_axis, as_float, as_real, as_value
-from staticgraph.ops.reductions import MAX, MIN, SUM, kept_shape, mean, reduced_shape, reduction_attrs
+from staticgraph.ops.reductions import MAX, MIN, SUM, kept_shape, max_or_zero, mean, reduced_shape, reduction_attrs
 from staticgraph.ops.registry import OpDef, composite
 from staticgraph.ops.views import with_shape
-
-
-def _count(x: Any, axis: tuple[int, ...]) -> Any:
-    return math.prod(x.shape[i] for i in axis)
 
 
 def _position_of(extreme: OpDef, x: Any, axis: int | None, keepdims: bool) -> Any:
@@ -79,7 +75,7 @@ def _root(x: Any, degree: float = 2) -> Any:
 
 @composite("var")
 def _VAR(x: Any, axis: tuple[int, ...], keepdims: bool, ddof: float) -> Any:
-    count = _count(x, axis)
+    count = math.prod(x.shape[i] for i in axis)
     freedom = dims.maximum(count - int(ddof), 0) if ddof % 1 == 0 else (as_value(count, x.dtype) - ddof).clip(0)
     return SUM(square(x - mean(x, axis, keepdims=True)), axis=axis, keepdims=keepdims) / freedom
 
@@ -103,9 +99,7 @@ def std(x: Any, axis: Any = None, keepdims: bool = False, *, ddof: float = 0) ->
 
 @composite("logsumexp")
 def _LOGSUMEXP(x: Any, axis: tuple[int, ...], keepdims: bool) -> Any:
-    if _count(x, axis) == 0:
-        return full(reduced_shape(x.shape, axis, keepdims), -np.inf, x.dtype)
-    top = stop_gradient(MAX(x, axis=axis, keepdims=keepdims))
+    top = stop_gradient(max_or_zero(x, axis, keepdims))
     shift = where(isfinite(top), top, 0)
     return log(SUM(exp(x - with_shape(shift, kept_shape(x.shape, axis))), axis=axis, keepdims=keepdims)) + shift
 
@@ -121,10 +115,10 @@ def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 def _NORM(x: Any, ord: float, axis: tuple[int, ...], keepdims: bool) -> Any:
     expect(not math.isnan(ord), "a number for ord", ord)
     attrs = {"axis": axis, "keepdims": keepdims}
-    if ord == 1 or (ord == np.inf and _count(x, axis) == 0):
+    if ord == 1:
         return SUM(abs(x), **attrs)
     if math.isinf(ord):
-        return (MAX if ord > 0 else MIN)(abs(x), **attrs)
+        return max_or_zero(abs(x), axis, keepdims) if ord > 0 else MIN(abs(x), **attrs)
     if ord == 0:
         return SUM(as_value(x != 0, x.dtype), **attrs)
     if ord > 0 and ord % 2 == 0:

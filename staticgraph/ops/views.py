@@ -15,7 +15,7 @@ from staticgraph.ir.dims import Dim, Shape, as_shape, check_shape, format_shape,
 from staticgraph.ir.value import FUNCTIONS, Spec
 from staticgraph.ops.apply import public
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_axes, as_axis, as_value, check_axes, check_dtypes, promote
+from staticgraph.ops.operands import as_axes, as_axis, as_value, check_axes, check_dtypes, promote_list
 from staticgraph.ops.registry import composite, define, per_input
 
 
@@ -242,9 +242,7 @@ CONCAT = define(
 @public
 def concat(arrays: Sequence[Any], axis: int | None = 0) -> Any:
     """The values joined along an existing axis; with `axis=None`, flattened first."""
-    arrays = list(arrays)
-    expect(arrays, "at least one value", "none")
-    parts = promote(*arrays)
+    parts = promote_list(arrays)
     if axis is None:
         parts, axis = [with_shape(part, [part.size]) for part in parts], 0
     return CONCAT(*parts, axis=as_axis(axis, parts[0].ndim))

@@ -18,7 +18,7 @@ from staticgraph.executor import Executor
 from staticgraph.ir.context import entering
 from staticgraph.ir.dtypes import float64
 from staticgraph.ir.program import Program
-from staticgraph.nn.arguments import count, number, require
+from staticgraph.nn.arguments import count, listed, number, require
 from staticgraph.ops.operands import as_value
 
 __all__ = [
@@ -44,7 +44,7 @@ class LRScheduler:
 
 
 def _increasing(owner: object, name: str, steps: Sequence[int]) -> list[int]:
-    checked = [count(owner, name, step, least=0) for step in steps]
+    checked = [count(owner, name, step, least=0) for step in listed(owner, name, steps)]
     require(owner, checked == sorted(checked), f"increasing {name}", checked)
     return checked
 
@@ -75,7 +75,7 @@ class PiecewiseDecay(LRScheduler):
 
     def __init__(self, boundaries: Sequence[int], values: Sequence[float]) -> None:
         self.boundaries = _increasing(self, "boundaries", boundaries)
-        self.values = [number(self, "values", value) for value in values]
+        self.values = [number(self, "values", value) for value in listed(self, "values", values)]
         require(self, len(self.values) == len(self.boundaries) + 1, f"{len(self.boundaries) + 1} values", self.values)
 
     def rate(self, step: Any) -> Any:
