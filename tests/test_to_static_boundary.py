@@ -165,3 +165,83 @@ def test_only_a_current_program_in_test_mode_is_exported():
     model(leaf())
     (feed,), fetches, exe = model.exported()
     assert exe.run(feed.block.program, {feed: 5.0}, fetches) == [5]
+
+
+@pytest.mark.filterwarnings("ignore:.*8th time")
+def test_code_that_others_call_is_watched():
+    class Table:
+        def __init__(self):
+            self.rows, self.scale = {"k": 1}, settings.made
+
+        def __getitem__(self, name):
+            return self.rows[name]
+
+    settings, w = types.SimpleNamespace(made=1, body=1, mapped=1, hook=1), leaf()
+    table, wrapped, options = Table(), collections.UserDict(k=1), types.SimpleNamespace(k=1)
+    w.register_hook(lambda g: g * settings.hook)
+
+    def body(carry, _):
+        return carry * settings.body, None
+
+    def mapped(x):
+        return x * settings.mapped
+
+    def plain(x):
+        (y,) = map(mapped, [sg.scan(body, x, length=1)[0]])
+        return y * sg.grad(w * w, w)[0] * Table().scale * table["k"] * wrapped["k"] * vars(options)["k"]
+
+    changes = [functools.partial(setattr, settings, name, 2) for name in vars(settings)]
+    changes += [functools.partial(holder.update, k=3) for holder in (table.rows, wrapped, vars(options))]
+    follows(plain, changes, leaf())
+
+
+def test_a_layers_members_and_an_optimizers_settings_are_watched():
+    class Net(sg.nn.Layer):
+        pass
+
+    net = Net()
+    net.w, clip = sg.create_parameter([], initializer=1.0), sg.nn.ClipGradByGlobalNorm(1.0)
+    replace = functools.partial(setattr, net, "w", sg.create_parameter([], initializer=5.0))
+    follows(lambda x: x * net.parameters()[0], [replace], sg.to_tensor(1.0))
+    optimizer = sg.optimizer.SGD(1.0, parameters=net.parameters(), grad_clip=clip)
+    step = convert(lambda: [(net.w * 9).backward(), optimizer.step(), optimizer.clear_grad()])
+    step()
+    clip.clip_norm = 2.0
+    step()
+    assert net.w.item() == pytest.approx(5 - 1 - 2, rel=1e-5)
+
+
+def test_a_value_that_is_used_and_replaced_is_traced_again_but_a_counter_is_not():
+    state, is_first, count = types.SimpleNamespace(step=0, calls=0), True, 0
+
+    def counting(x):
+        nonlocal is_first, count
+        count += 1
+        state.calls += 1
+        if is_first:
+            is_first = False
+            return x * 100
+        return x * 1
+
+    def warming(x):
+        state.step += 1
+        return x * state.step
+
+    f, g = convert(counting), convert(warming)
+    assert [f(leaf()).item() for _ in range(4)] == [200, 2, 2, 2] and count == state.calls == 2
+    assert [g(leaf()).item() for _ in range(3)] == [2, 4, 6]
+
+
+def test_effects_that_a_program_cannot_repeat_raise():
+    outer, hooked = sg.zeros([2], "float64"), leaf() * 3
+    hooked.register_hook(lambda g: g * 10)
+
+    def store(x):
+        outer[0] = x
+
+    cases = [(store, "no gradient"), (lambda x: sg.seed(1), "sg.seed"), (lambda x: sg.grad(x * x, x), "hook")]
+    for f, message in cases:
+        with pytest.raises(sg.Error, match=message):
+            convert(f)(hooked)
+    convert(store)(hooked.detach())
+    assert outer.tolist() == [6, 0]

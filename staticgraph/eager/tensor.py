@@ -13,7 +13,7 @@ import numpy as np
 from staticgraph.autodiff.rows import RowSparse
 from staticgraph.eager.graph import Vertex, hidden_path_error
 from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
-from staticgraph.ir.context import context, current_block
+from staticgraph.ir.context import context, converted, current_block
 from staticgraph.ir.dims import format_shape
 from staticgraph.ir.dtypes import DTYPES, as_dtype
 from staticgraph.ir.graph import Variable
@@ -39,7 +39,7 @@ class HookHandle:
     def __init__(self, holder: Any, hook: Callable[[Any], Any]) -> None:
         if not callable(hook):
             raise InvalidTypeError(f"register_hook: expected a function, got {type(hook).__name__}")
-        self._holder, self._hook = holder, lambda grad: hook(grad)  # its own object, should `hook` be added twice
+        self._holder, self._hook = holder, lambda grad: converted(hook)(grad)  # a new object, should it be added twice
         holder.hooks += (self._hook,)
 
     def remove(self) -> None:
@@ -233,6 +233,8 @@ class Tensor(Value):
         if is_trained and context.is_grad_enabled:
             raise InvalidStateError("a leaf that takes a gradient may be changed in place only under sg.no_grad()")
         changed = with_item(self, index, value)
+        if context.tracer is not None and context.is_grad_enabled and not self.persistable:
+            context.tracer.require_no_gradient(changed)
         if is_trained or self.persistable or type(changed) is Variable:
             FUNCTIONS["assign"](changed, self)
             return

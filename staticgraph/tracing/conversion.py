@@ -13,11 +13,15 @@ from staticgraph.errors import Error, Source, UnsupportedError
 from staticgraph.ir import nests
 from staticgraph.ir.context import context
 from staticgraph.nn.layer import Layer
+from staticgraph.ops import cond, scan, while_loop
 from staticgraph.tracing import runtime
 from staticgraph.tracing.assumptions import Assumptions, contents_of, is_same, is_users
 from staticgraph.tracing.flow import raised_at
 from staticgraph.tracing.rewriting import RUNTIME
 from staticgraph.tracing.source import converted_code, with_code
+
+_TAKE_FUNCTIONS = (cond, while_loop, scan, map, filter, functools.reduce)
+_FIND_MEMBERS = ("parameters", "named_parameters", "buffers", "named_buffers", "sublayers", "named_sublayers")
 
 
 class Conversion:
@@ -63,12 +67,16 @@ class Conversion:
 
     def convert(self, function: Any) -> Callable[..., Any]:
         """What to call in the place of `function`."""
+        if any(function is taker for taker in _TAKE_FUNCTIONS):
+            return functools.partial(self._with_converted_arguments, function)
         if isinstance(function, types.FunctionType):
             return self._convert_function(function)
         if isinstance(function, types.MethodType):
             method = self.convert(function.__func__)
             if isinstance(function.__self__, Layer):
                 self.assumptions.add_outer(function.__self__, "a layer")
+                if function.__name__ in _FIND_MEMBERS:
+                    self.assumptions.add_members(function.__self__)
             if method is function.__func__:
                 self.assumptions.add_reads(method, function.__self__)
             return types.MethodType(method, function.__self__)
@@ -76,14 +84,22 @@ class Conversion:
             return functools.partial(self.convert(function.func), *function.args, **function.keywords)
         if function is range or isinstance(function, types.BuiltinFunctionType):
             return runtime.for_builtin(function)
+        if isinstance(function, type):
+            self.assumptions.add_reads(function.__init__, None)  # type: ignore[misc]
         call = getattr(type(function), "__call__", None)  # noqa: B004
         return types.MethodType(self.convert(call), function) if isinstance(call, types.FunctionType) else function
+
+    def _with_converted_arguments(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def each(item: Any) -> Any:
+            return self.convert(item) if callable(item) and not isinstance(item, type) else item
+
+        return function(*map(each, args), **{name: each(item) for name, item in kwargs.items()})
 
     def _convert_function(self, function: types.FunctionType) -> Callable[..., Any]:
         code, module = function.__code__, function.__globals__.get("__name__")
         is_decorator = hasattr(function, "__wrapped__") and module == "contextlib"  # as in `@no_grad()`
         if RUNTIME in code.co_freevars or not (is_users(module) or is_decorator):
             return function
-        self.assumptions.add_function(function)
         new = converted_code(code, code.co_filename)
+        self.assumptions.add_function(function, is_converted=new is not None)
         return function if new is None else with_code(function, new, runtime)

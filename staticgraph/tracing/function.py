@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, user_source
+from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError, user_source
 from staticgraph.executor import Executor
 from staticgraph.executor.cache import CacheInfo
 from staticgraph.executor.locks import Guarded
@@ -16,6 +16,7 @@ from staticgraph.ir import nests
 from staticgraph.ir.context import current_block, entering, using
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
+from staticgraph.ir.seeds import Seeds
 from staticgraph.nn.layer import Layer
 from staticgraph.ops.apply import block_of
 from staticgraph.tracing.arguments import Arguments, InputSpec, show, substitute
@@ -85,12 +86,17 @@ class StaticFunction(Guarded):
         names, tracer = self._names(len(args), list(kwargs)), Tracer(arguments.tensors)
         if self._misses + 1 == _TRACES_BEFORE_WARNING:
             self._warn(key, names, arguments)
+        seedings = Seeds.epoch
         with entering(tracer.program, tracer=tracer, scope="", role="forward"), Conversion() as conversion:
             items = zip([*args, *kwargs.values()], arguments.keys, names)
             values = [substitute(item, part, tracer.declare_argument, name) for item, part, name in items]
             before = nests.flatten(values)
             result = conversion.call_outer(self._function, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
         _check_unchanged(before, nests.flatten(values))
+        if Seeds.epoch != seedings:
+            raise UnsupportedError(
+                f"to_static: {self._name} calls sg.seed, which later calls would not; seed outside it"
+            )
         traced = Traced(self._name, tracer, result, conversion.assumptions, self._executor)
         self._misses += 1
         self._latest, self._keys[traced] = traced, key

@@ -59,9 +59,11 @@ def reached_outputs(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> 
 
 
 def check_independent(sources: Sequence[Tensor], others: Sequence[Tensor], at: Source) -> None:
-    """A program cannot see that one of its inputs is another, or was computed from another."""
+    """A program cannot see that one of its inputs is another, or how one was computed."""
     vertices = [vertex for vertex in links_of(sources) if vertex is not None]
     read = [vertex for vertex in links_of(others) if vertex is not None]
+    if any(vertex.op and vertex.hooks for vertex in vertices):
+        raise UnsupportedError("to_static: this gradient would skip the hook of an outer Tensor that is no leaf", at)
     is_hidden = not set(vertices).isdisjoint(read)
     if computed := [x for vertex in vertices + read if vertex.op for x in vertex.op.operands if x is not None]:
         is_hidden |= not ReverseWalk(vertices).find_path(computed)[1].isdisjoint(computed)

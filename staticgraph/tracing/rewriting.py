@@ -194,7 +194,7 @@ class _Rewriter(ast.NodeTransformer):
         if not name or not isinstance(node.target, ast.Name):
             self.generic_visit(node)
             if isinstance(node.target, ast.Attribute):
-                node.target.value = _call("holder", node, node.target.value, node.target.attr)
+                node.target.value = _call("holder", node, node.target.value, node.target.attr, False)
             return node
         call = _call("arithmetic", node, f"i{name}", load(node.target.id), self.visit(node.value))
         return ast.copy_location(ast.Assign([node.target], call), node)

@@ -41,9 +41,9 @@ def callee(function: Any) -> Any:
     return function if context.conversion is None else context.conversion.convert(function)
 
 
-def holder(item: Any, name: str) -> Any:
+def holder(item: Any, name: str, is_used: bool = True) -> Any:
     if context.conversion is not None:
-        context.conversion.assumptions.add_attribute(item, name)
+        context.conversion.assumptions.add_attribute(item, name, is_used=is_used)
     return item
 
 
@@ -197,7 +197,12 @@ def for_builtin(function: Any) -> Any:
         return lambda *args: function(*map(member, args[:1]), *args[1:])
     if function is getattr or function is hasattr:
         return functools.partial(_look_up, function)
-    return {range: _range, len: _len, abs: _abs, isinstance: _isinstance}.get(function, function)
+    return {range: _range, len: _len, abs: _abs, isinstance: _isinstance, vars: _vars}.get(function, function)
+
+
+def _vars(item: Any) -> Any:
+    context.conversion.assumptions.add_vars(item)
+    return vars(item)
 
 
 def _look_up(function: Any, item: Any, name: Any, *default: Any) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from staticgraph.autodiff.rows import RowSparse
-from staticgraph.autodiff.walk import ancestors
+from staticgraph.autodiff.walk import ReverseWalk, ancestors
 from staticgraph.eager.backward import HookedWalk, accumulate
 from staticgraph.eager.tensor import HookHandle, Tensor, as_gradient
 from staticgraph.errors import Source, UnsupportedError, user_source
@@ -110,6 +110,14 @@ class Tracer:
         if context.block is not self.program.global_block():
             raise UnsupportedError(
                 f"to_static: {what} cannot depend on a Tensor's value; move it out of the branch or loop"
+            )
+
+    def require_no_gradient(self, value: Any) -> None:
+        sources, target = [x for x in self.inputs if not x.stop_gradient], self.variable(value)
+        if target in ReverseWalk(sources).find_path([target])[1]:
+            raise UnsupportedError(
+                "to_static: no gradient would pass through this assignment into an outer Tensor; "
+                "detach() the value, or assign into a copy made inside the function"
             )
 
     def variable(self, value: Any) -> Variable:
