@@ -138,7 +138,7 @@ class Assumptions:
             self.add_outer((value.func, *value.args, *value.keywords.values()), what)
         elif isinstance(value, _CONTAINERS) and not _is_frozen(value):
             self._count(value, what)
-            self.add((id(value), None), what, functools.partial(contents_of, value))
+            self.add((id(value), None), what, functools.partial(tuple if type(value) is list else contents_of, value))
         elif isinstance(value, Layer) and _has_library_code(value):  # which is not converted, so its reads go unseen
             for name in [name for name in vars(value) if name not in vars(Layer)]:
                 self.add_attribute(value, name, is_used=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -114,13 +113,13 @@ class Traced:
         inputs = [copy.values[variable] for variable in self.inputs + self.grad_feeds] + copy.draws
         return Pure(self.name, copy.program, inputs, [copy.values[output] for output in self.outputs], self.executor)
 
-    def why_stale(self, arguments: Sequence[Tensor] | None) -> str | None:
+    def why_stale(self, arguments: list[Tensor] | None) -> str | None:
         """What has changed, of what the program took as given. Without arguments, only Python values count."""
         for holder, name, value in self.attributes_read:
-            if not is_same(getattr(holder, name), value):
+            if (now := getattr(holder, name)) is not value and not is_same(now, value):
                 return f"the attribute {name!r} of a {type(holder).__name__} changed"
         if arguments is not None:
-            tensors = [*arguments, *self.captured]
+            tensors = arguments + self.captured
             for place, probe, value in self.probes:
                 if probe(tensors[place]) != value:
                     return f"the {probe.__name__} of {self.inputs[place].name!r} changed"

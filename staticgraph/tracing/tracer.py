@@ -26,7 +26,7 @@ Probe = Callable[[Tensor], Any]
 
 
 def stop_gradient(tensor: Tensor) -> bool:
-    return tensor.stop_gradient
+    return tensor.vertex is None or tensor.vertex.stop_gradient  # the property would double the cost of each probe
 
 
 def kind_of_grad(tensor: Tensor) -> type:
@@ -35,7 +35,7 @@ def kind_of_grad(tensor: Tensor) -> type:
 
 def hooks(tensor: Tensor) -> Any:
     """None for a Tensor that is no leaf: its hooks are called when the pass goes on outside."""
-    vertex = tensor.own_vertex()
+    vertex = tensor.vertex or tensor.own_vertex()
     return vertex.hooks if vertex.op is None else None
 
 
