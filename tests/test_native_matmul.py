@@ -150,11 +150,18 @@ def test_random_products(target, dtype):
 def test_random_products_with_tiny_caches(monkeypatch):
     """Shrinking the blocks sends small products down the paths of large ones."""
     limits = {"SLICE_BYTES": 4096, "SLICE_DEPTH": 32, "KEPT_BYTES": 16384, "BLOCK_ROWS": 24, "PAGE": 64}
+    limits["SHARED_BYTES"] = 16384
     for name, value in (limits | {"EPILOGUE_BYTES": 4096, "FAR_B_BYTES": 4096, "FAR_C_BYTES": 4096}).items():
         monkeypatch.setattr(plan, f"_{name}", value)
     rng = np.random.default_rng(1)
     for _ in range(100):
         check(rng, random_product(rng, "float32"), current_target(), int(rng.choice([1, 2, 5])))
+
+
+def test_a_transposed_a_is_copied_tile_by_tile(target):
+    rng = np.random.default_rng(7)
+    for m, k, n in [(130, 40, 45), (137, 330, 40), (530, 270, 130)]:
+        check(rng, plain(m, k, n, "a", "float64"), target)
 
 
 @pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
@@ -173,7 +180,7 @@ def always_turning(monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_turned_products(target, dtype, always_turning):
     rng = np.random.default_rng(5)
-    for m, k, n in [(2, 3, 1), (8, 8, 8), (32, 5, 7), (75, 700, 2), (27, 9, 19)]:
+    for m, k, n in [(37, 3, 1), (8, 8, 8), (32, 5, 7), (75, 700, 2), (27, 9, 19)]:
         for options in ({}, {"accumulate": True}, {"epilogue": True}):
             check(rng, plain(m, k, n, "ab", dtype, **options), target)
 
@@ -241,6 +248,7 @@ def test_cross_compiles_for_aarch64(itemsize):
         tiles.generate_tiles(AARCH64, itemsize, shapes.tallest_tile(AARCH64, 4), 4, True, False),
         tiles.generate_tiles(AARCH64, itemsize, 7, 2, True, False, True, True),
         packing.generate_copy(AARCH64, itemsize),
+        packing.generate_deal(AARCH64, itemsize, 6),
         packing.generate_transpose(AARCH64, itemsize, 16 // itemsize),
     ]:
         image = jit.compile_object(function)

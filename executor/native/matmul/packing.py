@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from staticgraph.executor.native import jit
 from staticgraph.executor.native.llvm import F32, F64, I8, I64, Function, Val
-from staticgraph.executor.native.matmul.steps import NULL, C, Step, new_kernel
+from staticgraph.executor.native.matmul.steps import NULL, A, C, Step, new_kernel
 from staticgraph.executor.native.target import Target
 
 
@@ -18,6 +18,16 @@ class PackTable(NamedTuple):
     panel_term: Any
     columns: Any
     source_column: Any
+
+
+class DealTable(NamedTuple):
+    """What the kernel that copies A tile by tile reads at run time. Strides are in bytes."""
+
+    depth: Any
+    source_term: Any
+    tile_term: Any
+    tiles: Any
+    tile_stride: Any
 
 
 def packing_step(target: Target, itemsize: int, source: int, table: PackTable) -> Step:
@@ -53,6 +63,25 @@ def generate_copy(target: Target, itemsize: int) -> Function:
             fn.store(fn.load(vector, old.offset(element, column)), new.offset(element, column))
         with fn.when(whole < table.columns):
             fn.store(fn.load(vector, old.offset(element, whole), mask), new.offset(element, whole))
+    return fn
+
+
+def dealing_step(target: Target, itemsize: int, height: int, table: DealTable) -> Step:
+    """Fill tiles at C from the transposed matrix at A. Each takes `height` consecutive elements of every term."""
+    return Step(jit.load(generate_deal, target, itemsize, height), table, (A, C, NULL, NULL))
+
+
+def generate_deal(target: Target, itemsize: int, height: int) -> Function:
+    fn = new_kernel(target)
+    words, source, tiles = fn.parameters[:3]
+    table = DealTable(*(fn.word(words, index) for index in range(len(DealTable._fields))))
+    piece = (F32 if itemsize == 4 else F64).times(height)
+    with fn.loop(0, table.depth, at_least_once=True) as term:
+        row, new = source.offset(I8, term * table.source_term), tiles.offset(I8, term * table.tile_term)
+        with fn.loop(0, table.tiles, at_least_once=True) as tile:
+            old = row.offset(piece, tile * height)
+            fn.prefetch(old.offset(I8, table.source_term * 2))
+            fn.store(fn.load(piece, old), new.offset(I8, tile * table.tile_stride))
     return fn
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from staticgraph.executor.native import jit
-from staticgraph.executor.native.matmul.packing import PackTable, packing_step
+from staticgraph.executor.native.matmul.packing import DealTable, PackTable, dealing_step, packing_step
 from staticgraph.executor.native.matmul.product import Product, Routine
 from staticgraph.executor.native.matmul.shapes import (
     best_panel,
@@ -51,6 +51,7 @@ from staticgraph.executor.native.target import Target
 _SLICE_BYTES = 32 << 10  # of B, swept by every tile of a block of rows, in the first-level cache
 _SLICE_DEPTH = 320  # which also bounds the length of a running sum
 _KEPT_BYTES = 512 << 10  # of the operand that stays in the second-level cache
+_SHARED_BYTES = 2 << 20  # of B, packed once for many blocks of rows, in the last-level cache
 _BLOCK_ROWS = 256
 _FEW_ROWS = 24  # below which reading B takes about as long as the arithmetic
 _STREAMS = 48  # rows of B that are then read side by side, each from start to end
@@ -192,11 +193,22 @@ class _Planner:
         if 2 * rows <= 3 * _BLOCK_ROWS:
             return cut(work, TERMS, _KEPT_BYTES // (rows * self.itemsize), self.block, _RUN)
 
-        def row_blocks(part: Work) -> Steps:
-            return cut(part, ROWS, _BLOCK_ROWS, self.blocks, self.tallest)
+        def row_blocks(part: Work, height: int = _BLOCK_ROWS) -> Steps:
+            return cut(part, ROWS, height, self.blocks, self.tallest)
 
         small = total(work.terms) * round_up(columns.size, self.panel) * self.itemsize <= _KEPT_BYTES // 2
-        return self.with_b_ready(work, row_blocks) if small else row_blocks(work)
+        if small:
+            return self.with_b_ready(work, row_blocks)
+        if work.packed or rows <= 2 * _BLOCK_ROWS:
+            return row_blocks(work)
+
+        def packed_once(part: Work) -> Steps:
+            return self.with_b_ready(part, lambda ready: row_blocks(ready._replace(far=True), _BLOCK_ROWS // 2))
+
+        def column_blocks(part: Work) -> Steps:
+            return cut(part, COLUMNS, _SHARED_BYTES // (total(part.terms) * self.itemsize), packed_once, self.panel)
+
+        return cut(work, TERMS, _KEPT_BYTES // (_BLOCK_ROWS * self.itemsize), column_blocks, _RUN)
 
     def block(self, work: Work) -> Steps:
         """Copy a block of A first, if it is used often and its lines would crowd a few cache sets."""
@@ -204,6 +216,8 @@ class _Planner:
             return self.panels(work)
         (row,), (term,) = work.rows, work.terms
         if row.a == self.itemsize and abs(term.a) >= _PAGE // 4:
+            if self.itemsize * self.lanes >= 4 * self.panel:  # four bytes of A or more to a multiply-add
+                return self.with_a_in_tiles(work)
             field, lines, along = TERMS, term, row
         elif term.a == self.itemsize and row.a and row.a % _PAGE == 0 and row.size >= 48:
             field, lines, along = ROWS, row, term
@@ -215,6 +229,25 @@ class _Planner:
         )
         copy = packing_step(self.target, self.itemsize, A, PackTable(lines.size, lines.a, stride, along.size, along.a))
         return redirect([copy], C, SCRATCH, buffer) + redirect(steps, A, SCRATCH, buffer)
+
+    def with_a_in_tiles(self, work: Work) -> Steps:
+        """Copy a transposed A so that each tile reads one stretch of memory."""
+        (row,), (term,) = work.rows, work.terms
+        heights, a_term = self.heights(row.size, self.tallest), self.tallest * self.itemsize
+        a_tile = round_up(term.size * a_term, CACHE_LINE) | CACHE_LINE
+        copied = work._replace(terms=(term._replace(a=a_term),), a_tile=a_tile)
+        buffer, steps = self.with_scratch(sum(count for _, count in heights) * a_tile, self.panels, copied)
+        copies, start, place = [], 0, buffer
+        for height, count in heights:
+            copy = dealing_step(
+                self.machine, self.itemsize, height, DealTable(term.size, term.a, a_term, count, a_tile)
+            )
+            copies += redirect(repeat([copy], (row.a, 0, 0), start), C, SCRATCH, place)
+            start, place = start + height * count, place + count * a_tile
+        return copies + redirect(steps, A, SCRATCH, buffer)
+
+    def heights(self, rows: int, tallest: int) -> list[tuple[int, int]]:
+        return (turned_heights if self.turned else tile_heights)(rows, tallest)
 
     def panels(self, work: Work) -> Steps:
         """Sweep the rows over each slice of B in turn, while the next slice is fetched."""
@@ -270,22 +303,23 @@ class _Planner:
         last_lanes = work.columns[0].size - (vectors - 1) * self.lanes
         mask_b = last_lanes < self.lanes and not work.packed  # packed rows are padded, as are blocks in scratch
         ragged = mask_b or (last_lanes < self.lanes and (self.turned or not self.epilogue))
-        heights = (turned_heights if self.turned else tile_heights)(row.size, tallest_tile(self.target, vectors))
-        c_row = work.columns[0].c if self.turned else row.c
-        steps, start = [], 0
+        heights = self.heights(row.size, self.tallest if work.a_tile else tallest_tile(self.target, vectors))
+        turned = self.turned and work.columns[0].c != self.itemsize  # a lone dense column is stored as it is
+        c_row = work.columns[0].c if turned else row.c
+        steps, a_start, c_start = [], 0, 0
         for height, count in heights:
             table = TileTable(
-                tiles=count, a_tile=height * row.a, c_tile=height * row.c, a_row=row.a, c_row=c_row,
+                tiles=count, a_tile=work.a_tile or height * row.a, c_tile=height * row.c, a_row=row.a, c_row=c_row,
                 runs=run.size, a_run=run.a, b_run=run.b, depth=term.size, a_term=term.a, b_term=term.b,
                 accumulate=work.accumulate, last_lanes=last_lanes,
                 c_fetch_rows=-(-height // max(run.size - _LEAD, 1)), c_fetch_total=height if self.far_c else 0,
                 fetch_rows=-(-fetch[0] // (count * run.size)), fetch_bytes=fetch[1], fetch_stride=fetch[2],
-                fetch_total=0 if start else fetch[0],
+                fetch_total=0 if steps else fetch[0],
             )  # fmt: skip
-            form = (ragged, mask_b, self.turned, self.turned and work.accumulate)
+            form = (ragged, mask_b, turned, turned and work.accumulate)
             code = jit.load(generate_tiles, self.target, self.itemsize, height, vectors, *form)
-            steps += repeat([Step(code, table)], row[1:], start)
-            start += height * count
+            steps.append(Step(code, table, offsets=(a_start, 0, c_start, 0)))
+            a_start, c_start = a_start + count * table.a_tile, c_start + count * table.c_tile
         return loop_over(tuple(outer), steps)
 
     # Packing B

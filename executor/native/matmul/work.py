@@ -30,6 +30,7 @@ class Work(NamedTuple):
     accumulate: bool
     packed: bool  # B is in panels, and its column stride holds only from one panel's start to another's
     far: bool  # B may be outside the core's own caches
+    a_tile: int = 0  # if not zero, A was copied tile by tile, and this stride takes the place of the rows'
 
     def along(self, field: int, levels: Levels) -> Work:
         return Work(*self[:field], levels, *self[field + 1 :])  # type: ignore[call-arg, arg-type]
