@@ -5,8 +5,8 @@ from typing import Any as _Any
 
 from staticgraph import autodiff as _autodiff
 from staticgraph import eager as _eager
+from staticgraph import errors, passes
 from staticgraph import ops as _ops
-from staticgraph import passes
 from staticgraph.autodiff import *  # noqa: F403
 from staticgraph.eager import *  # noqa: F403
 from staticgraph.errors import Error
@@ -39,7 +39,7 @@ _PROGRAM_METHODS = {"to_dot": "viz", "to_svg": "viz", "to_networkx": "viz", "to_
 
 __all__ = [
     "Block", "Error", "Executor", "Op", "Program", "Scope", "Variable", "create_parameter", "data",
-    "default_main_program", "default_startup_program", "disable_static", "enable_static", "grad_var_name",
+    "default_main_program", "default_startup_program", "disable_static", "enable_static", "errors", "grad_var_name",
     "name_scope", "passes", "program_guard", "seed", "strip_grad_suffix",
     *_ops.__all__, *_autodiff.__all__, *_eager.__all__, *_MODULES, *_LAZY,
 ]  # fmt: skip

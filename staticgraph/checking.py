@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.autodiff.backward import as_list, gradients
-from staticgraph.errors import Error
+from staticgraph.errors import Error, GradientMismatchError
 from staticgraph.executor import Executor, Scope
 from staticgraph.ir import nests
 from staticgraph.ir.context import program_guard
@@ -21,10 +21,6 @@ from staticgraph.ops.state import data
 
 _MAX_SINGLY = 64  # a larger input is moved along random directions, and not one element at a time
 _DIRECTIONS = 8
-
-
-class GradientMismatchError(Error, AssertionError):
-    """A gradient that differs from finite differences."""
 
 
 def _directions(shape: tuple[int, ...], rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:

@@ -7,6 +7,12 @@ import sys
 from collections.abc import Iterable
 from types import FrameType
 
+__all__ = [
+    "Error", "FileError", "GradientMismatchError", "InvalidAxisError", "InvalidStateError", "InvalidTypeError",
+    "InvalidValueError", "MissingDependencyError", "MissingFileError", "NonFiniteError", "OutOfMemoryError",
+    "OutOfRangeError", "TooLargeError", "UnknownNameError", "UnsupportedError",
+]  # fmt: skip
+
 
 class Source(str):
     """A place in the user's code. It reads as `file:line`."""
@@ -92,6 +98,10 @@ class OutOfMemoryError(Error, MemoryError):
 
 class NonFiniteError(Error, FloatingPointError):
     """An op turned finite inputs into NaN or inf."""
+
+
+class GradientMismatchError(Error, AssertionError):
+    """A gradient that differs from finite differences."""
 
 
 class FileError(Error, OSError):

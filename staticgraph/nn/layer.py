@@ -71,10 +71,6 @@ class Layer:
         with using(block=block, scope="/".join(filter(None, parts)), is_unguarded=is_unguarded):
             return converted(self.forward)(*args, **kwargs)
 
-    def full_name(self) -> str:
-        """The prefix of the generated names of the layer's own parameters."""
-        return f"{self._scope}/{self._name}" if self._scope else self._name
-
     def create_parameter(
         self,
         shape: Any,
