@@ -126,7 +126,7 @@ class _Planner:
         across = -(-width // self.lanes)
         vectors, _ = turned_panel(target, across, self.n) if self.turned else best_panel(target, across)
         if self.turned:
-            self.work = exchanged(self.work)._replace(far=total(self.work.terms) * width * item > _FAR_B_BYTES)
+            self.work = exchanged(self.work)._replace(far=total(self.work.terms) * width * item > _KEPT_BYTES)
         self.panel, self.panel_stride = vectors * self.lanes, vectors * target.vector_bytes
         self.tallest = tallest_tile(target, vectors)
         # C is best cut at multiples of these.
@@ -306,7 +306,8 @@ class _Planner:
         heights = self.heights(row.size, self.tallest if work.a_tile else tallest_tile(self.target, vectors))
         turned = self.turned and work.columns[0].c != self.itemsize  # a lone dense column is stored as it is
         c_row = work.columns[0].c if turned else row.c
-        steps, a_start, c_start = [], 0, 0
+        steps: Steps = []
+        a_start = c_start = 0
         for height, count in heights:
             table = TileTable(
                 tiles=count, a_tile=work.a_tile or height * row.a, c_tile=height * row.c, a_row=row.a, c_row=c_row,

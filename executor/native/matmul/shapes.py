@@ -16,6 +16,7 @@ _MOST_ROWS = 12  # each row's offset in A takes a general register
 # Costs are in vector multiply-adds.
 _PACKING_COST = 7  # of transposing one vector of B through memory
 _STORING_COST = 2  # of one piece of a turned tile
+_LEAST_GAIN = 1.1  # where turning spares no packing, since it reads A in a worse order
 
 
 def tallest_tile(target: Target, vectors: int) -> int:
@@ -82,6 +83,8 @@ def is_worth_turning(work: Work, target: Target, itemsize: int, slice_depth: int
     plain = row.size * best_panel(target, across)[1]
     if column.b != itemsize:
         plain += across * _PACKING_COST / total(work.rows[:-1])
+    else:
+        plain /= _LEAST_GAIN
     vectors, cost = turned_panel(target, -(-row.size // lanes), column.size)
     heights = turned_heights(column.size, tallest_tile(target, vectors))
     pieces = sum(count * len(row_pieces(height, target.vector_bytes, itemsize)) for height, count in heights)
