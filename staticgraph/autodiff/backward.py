@@ -158,6 +158,8 @@ def gradients(
     if len(ys) == 1 and seeds and all(isinstance(seed, int | float) for seed in seeds) and ys[0].ndim:
         seeds = [seeds]
     expect(len(seeds) == len(ys), f"{len(ys)} target_gradients", len(seeds))
+    if context.tracer is not None:
+        context.tracer.note_gradient(ys, xs)
     with _in_backward_role("gradients"):
         grads = NamingWalk(xs, blocked).run(ys, list(map(as_seed, seeds, ys)))
         return [zeros_like(x) if grad is None and unconnected == "zero" else grad for x, grad in zip(xs, grads)]

@@ -48,6 +48,8 @@ def _reverse(targets: Sequence[Any], sources: Sequence[Any], seeds: Sequence[Any
     """Gradients that can be differentiated again. They take none of the `@GRAD` names."""
     if context.block is None:
         return FUNCTIONS["grad"](list(targets), list(sources), list(seeds), True, context.is_grad_enabled, True)
+    if context.tracer is not None:
+        context.tracer.note_gradient(targets, sources)
     return ReverseWalk(sources).run(targets, seeds)
 
 
