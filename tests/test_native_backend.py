@@ -1,5 +1,8 @@
 """What the native back end promises beyond right values: fusion, tiling, repeatability and portability."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import pytest
 
@@ -7,8 +10,9 @@ import staticgraph as sg
 from staticgraph.executor.native import jit, machine
 from staticgraph.executor.native.emit import generate_loop
 from staticgraph.executor.native.layout import compose, layout_of
+from staticgraph.executor.native.llvm import F64, I64, Function
 from staticgraph.executor.native.sorting import generate_argsort
-from staticgraph.executor.native.target import AARCH64
+from staticgraph.executor.native.target import AARCH64, current_target
 from tools.bench.kits import Staticgraph
 from tools.bench.models import MODELS
 
@@ -162,3 +166,21 @@ def test_composed_layouts_index_as_their_parts_do():
             np.testing.assert_array_equal(indices(both), indices(outer)[indices(inner)])
             composed += 1
     assert composed > 300
+
+
+def test_kernels_link_in_a_scattered_address_space():
+    """Code and its constants must stay within reach of each other, wherever the system finds room."""
+    image = jit.compile_object(constant_reader(current_target()))
+    codes, holes = [], []
+    for _ in range(40):
+        page = mmap.mmap(-1, mmap.PAGESIZE)
+        holes.append(mmap.mmap(-1, 1 << 32, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, prot=0))
+        page.close()
+        codes.append(jit._link(image))
+    assert {ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64)(code.address)(1) for code in codes} == {2.5}
+
+
+def constant_reader(target):
+    fn = Function(target, F64, [I64])
+    fn.ret(fn.load(F64, fn.table(F64, [1.5, 2.5]).offset(F64, fn.parameters[0])))
+    return fn

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -21,12 +22,31 @@ from staticgraph.executor.native.target import Target
 Generator = Callable[..., Function]
 
 
+class _Engine:
+    """LLVM keeps a little for every library that an engine has ever linked, so engines are used up and replaced."""
+
+    def __init__(self) -> None:
+        import llvmlite.binding as llvm
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        # JITLink keeps a kernel's code and constants together; the older linker may put them out of reach.
+        self.jit = llvm.create_lljit_compiler(use_jit_link=True)
+        self.linked = 0
+        self.unloaded: list[int] = []  # appended to by any thread, with no lock
+
+
 class Code:
     """One loaded function. Its memory is given back when the last reference goes."""
 
-    def __init__(self, library: Any) -> None:
-        self._library = library
+    def __init__(self, library: Any, engine: _Engine) -> None:
+        self._library, self._engine = library, engine
         self.address: int = library[Function.NAME]
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self._library.close()
+            self._engine.unloaded.append(self.address)
 
 
 class Clock(threading.local):
@@ -39,6 +59,8 @@ clock = Clock()
 _lock = threading.RLock()
 _loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 _recent: deque[Code] = deque(maxlen=256)  # so that short-lived programs still share their kernels
+_engines: list[_Engine] = []
+_LINKS_PER_ENGINE = 256
 _library_numbers = itertools.count()
 
 if hasattr(os, "register_at_fork"):
@@ -101,16 +123,15 @@ def _link(image: bytes) -> Code:
 
     builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(Function.NAME)
     builder.import_symbol(watching.SYMBOL, watching.table().ctypes.data)
-    return Code(builder.link(_engine(), f"kernel{next(_library_numbers)}"))
-
-
-@functools.cache
-def _engine() -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    if not _engines or _engines[-1].linked == _LINKS_PER_ENGINE:
+        for engine in [engine for engine in _engines if len(engine.unloaded) == engine.linked]:
+            _engines.remove(engine)
+            engine.jit.close()
+        _engines.append(_Engine())
+    engine = _engines[-1]
+    library = builder.link(engine.jit, f"kernel{next(_library_numbers)}")
+    engine.linked += 1
+    return Code(library, engine)
 
 
 @functools.cache

@@ -49,6 +49,8 @@ def _product(a: View, b: View, batch: tuple[int, ...], m: int, n: int, k: int) -
 
 def translate_matmul(region: Region, op: Op, operands: list[View]) -> View:
     (output,), k = op.outputs, op.operands[0].shape[-1]
+    if k == 0:
+        return region.literal(0, output.dtype, output.size)
     batch, (m, n) = output.shape[:-2], output.shape[-2:]
 
     def spread(view: View, shape: tuple[int, ...]) -> View:
