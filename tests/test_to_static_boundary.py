@@ -101,7 +101,7 @@ def test_attributes_are_watched_however_they_are_read():
     )
 
 
-@pytest.mark.parametrize("slope", [lambda y, x: sg.grad(y, x)[0]])
+@pytest.mark.parametrize("slope", [lambda y, x: sg.grad(y, x)[0], sg.derivative, sg.jacobian])
 def test_a_gradient_inside_refuses_inputs_that_depend_on_each_other(slope):
     w = leaf()
     f = convert(lambda h: slope(h * w, w))
