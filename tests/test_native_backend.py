@@ -171,12 +171,16 @@ def test_composed_layouts_index_as_their_parts_do():
 def test_kernels_link_in_a_scattered_address_space():
     """Code and its constants must stay within reach of each other, wherever the system finds room."""
     image = jit.compile_object(constant_reader(current_target()))
-    codes, holes = [], []
-    for _ in range(40):
-        page = mmap.mmap(-1, mmap.PAGESIZE)
-        holes.append(mmap.mmap(-1, 1 << 32, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, prot=0))
+    jit._link(image)
+    filler = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20_000)]  # takes the nearby gaps
+    pages, walls = [], []
+    for _ in range(8):
+        walls.append(mmap.mmap(-1, 1 << 32, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, prot=0))
+        pages.append(mmap.mmap(-1, mmap.PAGESIZE))
+        filler += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(1024)]
+    for page in pages:
         page.close()
-        codes.append(jit._link(image))
+    codes = [jit._link(image) for _ in range(8)]
     assert {ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64)(code.address)(1) for code in codes} == {2.5}
 
 
