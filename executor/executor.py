@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import logging
 import os
 import time
@@ -16,54 +15,24 @@ import numpy as np
 
 from staticgraph.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.executor.cache import MAX_PLANS, MAX_SELECTIONS, CacheInfo, LeastRecentlyUsed
-from staticgraph.executor.feeds import Feeds
 from staticgraph.executor.interpreter import Interpreter
 from staticgraph.executor.limits import MAX_THREADS, positive_setting
 from staticgraph.executor.locks import Guarded
 from staticgraph.executor.native.arena import Arenas
 from staticgraph.executor.plan import Plan, Runner
+from staticgraph.executor.request import Request
 from staticgraph.executor.scope import Scope
 from staticgraph.ir.context import default_main_program
-from staticgraph.ir.dims import Atom
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
 from staticgraph.ir.tracked import Edits
 from staticgraph.ops.control_ops import CapacityExceeded
-from staticgraph.passes.lowering import Step, lower
+from staticgraph.passes.lowering import Step
 from staticgraph.passes.pruning import update_values
-from staticgraph.passes.selection import select
 
 logger = logging.getLogger("staticgraph")
 
-_FIRST_CAPACITY = 16
-
-
-class Request:
-    """One kind of run: a program, what to fetch, which feeds are given and which updates run."""
-
-    def __init__(self, program: Program, feed: Mapping[Any, Any], fetch_list: Sequence[Any], updates: Any) -> None:
-        self.selection = select(program, fetch_list, updates)
-        self.feeds = Feeds(self.selection, feed)
-        self.capacities: dict[Atom, int] = {}
-        for atom in sorted(atom for atom in self.selection.symbols if atom.kind == "capacity"):
-            self._reserve(atom, _FIRST_CAPACITY)
-
-    def lower(self, shapes: Sequence[tuple[int, ...]], optimize: bool) -> Step:
-        sizes = self.feeds.bind(shapes) | self.capacities
-        return lower(self.selection, dict(zip(self.feeds.variables, shapes)), sizes, optimize)
-
-    def grow(self, planned: Mapping[Atom, int], exceeded: CapacityExceeded) -> None:
-        """Make room for a loop that outran its capacity in a plan that had these."""
-        atom = next((atom for atom, size in planned.items() if size == exceeded.length), None)
-        if atom is None:
-            raise InvalidValueError(f"scan: expected at most {exceeded.length} steps, got {exceeded.needed}")
-        if self.capacities[atom] < exceeded.needed:
-            self._reserve(atom, 1 << (exceeded.needed - 1).bit_length())
-
-    def _reserve(self, atom: Atom, size: int) -> None:
-        """No two capacities are equal, so a scan's length tells whose it is."""
-        taken = set(self.capacities.values())
-        self.capacities = self.capacities | {atom: next(n for n in itertools.count(size) if n not in taken)}
+_KEY_PARTS = ("the program changed", "a program was edited by hand", "other fetches", "other feeds", "other updates")
 
 
 def _key(item: Any) -> Hashable:
@@ -180,19 +149,11 @@ class Executor(Guarded):
 
     def _why_missed(self, key: tuple[Any, ...], known: Request | None, shapes: Any) -> str:
         if known is not None:
-            return f"new feed shapes { ({v.name: shape for v, shape in zip(known.feeds.variables, shapes)}) }"
+            return f"new feed shapes {dict(zip((feed.name for feed in known.feeds.variables), shapes))}"
         earlier: list[Any] = [other for other in self._requests.entries if other[0] == key[0]]  # type: ignore[index]
         if not earlier:
             return "the program is not in the cache"
-        parts = (
-            "",
-            "the program changed",
-            "a program was edited by hand",
-            "other fetches",
-            "other feeds",
-            "other updates",
-        )
-        return ", ".join(part for part, old, new in zip(parts, earlier[-1], key) if old != new)
+        return ", ".join(part for part, old, new in zip(_KEY_PARTS, earlier[-1][1:], key[1:]) if old != new)
 
     def _plan(self, request: Request, shapes: Sequence[tuple[int, ...]], reason: str) -> Plan:
         logger.info("planning a run: %s", reason)

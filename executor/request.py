@@ -1,0 +1,45 @@
+"""What a run asks for, apart from its feeds' shapes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from staticgraph.errors import InvalidValueError
+from staticgraph.executor.feeds import Feeds
+from staticgraph.ir.dims import Atom
+from staticgraph.ir.program import Program
+from staticgraph.ops.control_ops import CapacityExceeded
+from staticgraph.passes.lowering import Step, lower
+from staticgraph.passes.selection import select
+
+_FIRST_CAPACITY = 16
+
+
+class Request:
+    """One kind of run: a program, what to fetch, which feeds are given and which updates run."""
+
+    def __init__(self, program: Program, feed: Mapping[Any, Any], fetch_list: Sequence[Any], updates: Any) -> None:
+        self.selection = select(program, fetch_list, updates)
+        self.feeds = Feeds(self.selection, feed)
+        self.capacities: dict[Atom, int] = {}
+        for atom in sorted(atom for atom in self.selection.symbols if atom.kind == "capacity"):
+            self._reserve(atom, _FIRST_CAPACITY)
+
+    def lower(self, shapes: Sequence[tuple[int, ...]], optimize: bool) -> Step:
+        sizes = self.feeds.bind(shapes) | self.capacities
+        return lower(self.selection, dict(zip(self.feeds.variables, shapes)), sizes, optimize)
+
+    def grow(self, planned: Mapping[Atom, int], exceeded: CapacityExceeded) -> None:
+        """Make room for a loop that outran its capacity in a plan that had these."""
+        atom = next((atom for atom, size in planned.items() if size == exceeded.length), None)
+        if atom is None:
+            raise InvalidValueError(f"scan: expected at most {exceeded.length} steps, got {exceeded.needed}")
+        if self.capacities[atom] < exceeded.needed:
+            self._reserve(atom, 1 << (exceeded.needed - 1).bit_length())
+
+    def _reserve(self, atom: Atom, size: int) -> None:
+        """No two capacities are equal, so a scan's length tells whose it is."""
+        taken = set(self.capacities.values())
+        self.capacities = self.capacities | {atom: next(n for n in itertools.count(size) if n not in taken)}
