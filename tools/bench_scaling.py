@@ -131,21 +131,25 @@ def churn(options):
     return True
 
 
+def clocks():
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def first_result(library):
-    """Seconds, the value and the gradient. The imports are not timed."""
+    """Elapsed and processor seconds, the value and the gradient. The imports are not timed."""
     if library == "jax":
         import jax
 
-        started = time.perf_counter()
+        started = clocks()
         results = list(map(np.asarray, jax.jit(jax.value_and_grad(lambda x: chain(x, 10_000, jax.numpy)))(X)))
     else:
-        started = time.perf_counter()
+        started = clocks()
         with sg.program_guard(program := sg.Program()):
             x = sg.data("x", X.shape)
             y = chain(x, 10_000)
             fetches = [y, *sg.gradients(y, x)]
         results = sg.Executor().run(program, {x: X}, fetches)
-    return time.perf_counter() - started, *results
+    return clocks() - started, *results
 
 
 def jax(options):
@@ -154,10 +158,10 @@ def jax(options):
         with tempfile.TemporaryDirectory() as os.environ["STATICGRAPH_CACHE_DIR"]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results.append(pool.submit(first_result, library).result())
-            print(f"{library}: first result after {results[-1][0]:.2f} s")
+            print("{}: first result after {:.2f} s, {:.2f} s of processor time".format(library, *results[-1][0]))
     for ours, theirs in zip(results[0][1:], results[1][1:]):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-30)
-    print(f"ratio: {results[0][0] / results[1][0]:.3f}")
+    print("ratio: {:.3f}, {:.3f} in processor time".format(*results[0][0] / results[1][0]))
     return True
 
 
