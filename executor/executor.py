@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from staticgraph.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, UnsupportedError
 from staticgraph.executor.cache import MAX_PLANS, MAX_SELECTIONS, CacheInfo, LeastRecentlyUsed
 from staticgraph.executor.interpreter import Interpreter
 from staticgraph.executor.limits import MAX_THREADS, positive_setting
@@ -63,9 +63,24 @@ class Executor(Guarded):
             threads = positive_setting("STATICGRAPH_NUM_THREADS") or min(cores, MAX_THREADS)
         if isinstance(threads, bool) or not isinstance(threads, int | np.integer) or not 0 < threads <= MAX_THREADS:
             raise InvalidValueError(f"Executor: expected from 1 to {MAX_THREADS} threads, got {threads!r}")
-        self.backend, self.threads, self.check_nan = backend, int(threads), check_nan
+        self._backend, self._threads, self._check_nan = backend, int(threads), check_nan
         self.scope = Scope() if scope is None else _checked_scope(scope)
         self.clear_cache()
+
+    @property
+    def backend(self) -> str:
+        """Which back end runs the programs. It is fixed, since the cached plans depend on it."""
+        return self._backend
+
+    @property
+    def threads(self) -> int:
+        """How many threads a run may use. It is fixed, since the cached plans depend on it."""
+        return self._threads
+
+    @property
+    def check_nan(self) -> bool:
+        """Whether runs check for NaN and inf. It is fixed, since the cached plans depend on it."""
+        return self._check_nan
 
     def cache_info(self) -> CacheInfo:
         """How many runs needed no new plan, how many did, and how many plans are kept."""
@@ -98,18 +113,26 @@ class Executor(Guarded):
         scope = self.scope if scope is None else _checked_scope(scope)
         misses = self._misses
         request, arrays, plan = self.prepare(program, feed, fetch_list, updates, use_program_cache)
-        while True:
-            try:
-                return plan.run(arrays, scope)
-            except CapacityExceeded as exceeded:
-                shapes = tuple([array.shape for array in arrays])
-                with self.lock:
-                    request.grow(plan.capacities, exceeded)
-                    if self._misses == misses:  # it was counted as a hit
-                        self._hits, self._misses = max(self._hits - 1, 0), self._misses + 1
-                    plan = self._plan(request, shapes, f"a loop ran {exceeded.needed} times, more than was planned for")
-                    if use_program_cache:
-                        self._plans.put((request, shapes), plan)
+        try:
+            while True:
+                try:
+                    return plan.run(arrays, scope)
+                except CapacityExceeded as exceeded:
+                    shapes = tuple([array.shape for array in arrays])
+                    with self.lock:
+                        request.grow(plan.capacities, exceeded)
+                        if self._misses == misses:  # it was counted as a hit
+                            self._hits, self._misses = max(self._hits - 1, 0), self._misses + 1
+                        reason = f"a loop ran {exceeded.needed} times, more than was planned for"
+                        plan = self._plan(request, shapes, reason)
+                        if use_program_cache:
+                            self._plans.put((request, shapes), plan)
+        except OutOfMemoryError:  # one runaway loop must not make every later run ask for as much
+            with self.lock:
+                request.shrink()
+                if plan.capacities != request.capacities:
+                    self._plans.entries.pop((request, tuple([array.shape for array in arrays])), None)
+            raise
 
     def prepare(
         self, program: Program | None, feed: Any, fetch_list: Any, updates: Any, use_cache: bool = True
@@ -138,9 +161,13 @@ class Executor(Guarded):
             if plan is not None:
                 self._hits += 1
                 return request, arrays, plan
-            plan = self._plan(
-                request, shapes, self._why_missed(key, known, shapes) if use_cache else "the cache is off"
-            )
+            reason = self._why_missed(key, known, shapes) if use_cache else "the cache is off"
+            try:
+                plan = self._plan(request, shapes, reason)
+            except OutOfMemoryError:
+                if not request.shrink():
+                    raise
+                plan = self._plan(request, shapes, "the room kept for an earlier run's loops does not fit")
             self._misses += 1
             if use_cache:
                 self._requests.put(key, request)

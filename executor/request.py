@@ -26,6 +26,7 @@ class Request:
         self.capacities: dict[Atom, int] = {}
         for atom in sorted(atom for atom in self.selection.symbols if atom.kind == "capacity"):
             self._reserve(atom, _FIRST_CAPACITY)
+        self.first_capacities = self.capacities
 
     def lower(self, shapes: Sequence[tuple[int, ...]], optimize: bool) -> Step:
         sizes = self.feeds.bind(shapes) | self.capacities
@@ -38,6 +39,11 @@ class Request:
             raise InvalidValueError(f"scan: expected at most {exceeded.length} steps, got {exceeded.needed}")
         if self.capacities[atom] < exceeded.needed:
             self._reserve(atom, 1 << (exceeded.needed - 1).bit_length())
+
+    def shrink(self) -> bool:
+        """Give up the room that earlier runs needed, and say whether there was any."""
+        had_grown, self.capacities = self.capacities != self.first_capacities, self.first_capacities
+        return had_grown
 
     def _reserve(self, atom: Atom, size: int) -> None:
         """No two capacities are equal, so a scan's length tells whose it is."""

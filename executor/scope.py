@@ -78,6 +78,15 @@ class Scope(Guarded, MutableMapping[str, np.ndarray]):
     def __repr__(self) -> str:
         return f"<Scope of {len(self)} arrays>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has arrays of its own, since runs update them in place."""
+        with self.lock:
+            return type(self), (), ({name: self[name] for name in self.arrays}, set(self._undeclared))
+
+    def __setstate__(self, state: tuple[dict[str, np.ndarray], set[str]]) -> None:
+        arrays, self._undeclared = state
+        self.arrays = {name: aligned_copy(array) for name, array in arrays.items()}
+
     def _known(self, key: Any) -> str:
         name = _name_of(key)
         if name not in self.arrays:

@@ -96,13 +96,26 @@ def _slice(x: Any, starts: Any, steps: Any, sizes: Any) -> Any:
     """A slice that lies within one part of a concat reads that part."""
     op = made_by(x, "concat")
     if op is not None and all(step == 1 for step in steps):
-        axis, offset = op.attrs["axis"], 0
-        others_whole = all(n == m for i, (n, m) in enumerate(zip(sizes, x.shape)) if i != axis)
-        for part in op.operands if others_whole else ():
-            if offset <= starts[axis] and starts[axis] + sizes[axis] <= offset + part.shape[axis]:
-                return slice_axis(part, axis, starts[axis] - offset, sizes[axis])
-            offset += part.shape[axis]
+        axis = op.attrs["axis"]
+        if all(n == m for i, (n, m) in enumerate(zip(sizes, x.shape)) if i != axis):
+            part, start = _innermost_part(x, axis, starts[axis], sizes[axis])
+            if part is not x:
+                return slice_axis(part, axis, start, sizes[axis])
     return RULES["slice"](x, starts, steps, sizes)
+
+
+def _innermost_part(x: Any, axis: int, start: int, size: int) -> tuple[Any, int]:
+    """The part that holds a range, and where it starts there. Appending in a loop nests concats to any depth."""
+    while (op := made_by(x, "concat")) and op.attrs["axis"] == axis:
+        within = start
+        for part in op.operands:
+            if 0 <= within <= part.shape[axis] - size:
+                break
+            within -= part.shape[axis]
+        else:
+            break
+        x, start = part, within
+    return x, start
 
 
 class Optimizer(Simplifier):

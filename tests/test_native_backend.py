@@ -1,7 +1,9 @@
 """What the native back end promises beyond right values: fusion, tiling, repeatability and portability."""
 
+import copy
 import ctypes
 import mmap
+import pickle
 
 import numpy as np
 import pytest
@@ -136,6 +138,63 @@ def test_each_loop_has_its_own_capacity(backend):
     for size, trips in [(1, [2, 3]), (2, [100, 3]), (1, [40, 3]), (1, [40, 40]), (2, [3, 200])]:
         (value,) = exe.run(main, {"x": np.full(size, 1.01), "counts": trips}, [slope])
         np.testing.assert_allclose(value, (sum(trips) + 1) * 1.01 ** sum(trips), rtol=1e-12)
+
+
+def test_a_long_loop_does_not_use_up_the_memory_of_later_runs(backend, monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_MAX_BYTES", "200000")
+    main = sg.Program()
+    with sg.program_guard(main, sg.Program()):
+        x, count = sg.data("x", [None], "float64"), sg.data("count", [], "int64")
+        y = sg.while_loop(lambda i, y: i < count, lambda i, y: [i + 1, y * x], [0, x])[1]
+        (slope,) = sg.gradients(y, x)
+    exe = sg.Executor(backend)
+    with pytest.raises(sg.errors.OutOfMemoryError):
+        exe.run(main, {"x": np.ones(100), "count": 1000}, [slope])
+    for size, trips in [(100, 20), (1, 1000), (200, 3)]:
+        (value,) = exe.run(main, {"x": np.ones(size), "count": trips}, [slope])
+        np.testing.assert_array_equal(value, np.full(size, trips + 1))
+
+
+def test_slices_of_an_array_that_was_appended_to_many_times():
+    def build(x):
+        rows = x
+        for i in range(1, 400):
+            rows = sg.concat([rows, x + i] if i % 2 else [x + i, rows])
+        return [rows[199], rows[198:201]]
+
+    (middle, around), _ = planned(build, {"x": np.zeros((1, 2))})
+    assert middle.tolist() == [0, 0] and around[:, 0].tolist() == [2, 0, 1]
+
+
+def test_more_slices_and_results_than_one_call_has_arguments():
+    def build(x):
+        return [x[i] * x[i + 200] + x[i + 400] for i in range(170)]
+
+    x = np.arange(2400.0).reshape(600, 4)
+    np.testing.assert_array_equal(planned(build, {"x": x})[0], build(x))
+
+
+@pytest.mark.parametrize("setting", ["backend", "threads", "check_nan"])
+def test_what_cached_plans_depend_on_cannot_be_changed(setting):
+    exe = sg.Executor()
+    with pytest.raises(AttributeError):
+        setattr(exe, setting, getattr(exe, setting))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda scope: pickle.loads(pickle.dumps(scope))])
+def test_a_copy_of_a_scope_has_its_own_state(duplicate):
+    main, startup = sg.Program(), sg.Program()
+    with sg.program_guard(main, startup):
+        w = sg.create_parameter([2], "float64", name="w")
+        sg.assign(w + 1, output=w)
+    exe = sg.Executor()
+    exe.scope["w"] = [1, 2]
+    exe.run(main)
+    snapshot = duplicate(exe.scope)
+    exe.run(main)
+    assert snapshot["w"].tolist() == [2, 3]
+    exe.run(main, scope=snapshot)
+    assert snapshot["w"].tolist() == exe.scope["w"].tolist() == [3, 4]
 
 
 def test_only_an_optimizer_flushes_subnormals():

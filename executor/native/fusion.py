@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from staticgraph.executor.native.layout import Layout, compose, covers_once, cuts, identity, layout_of, nest, repeated
+from staticgraph.executor.native.machine import MAX_ARGUMENTS
 from staticgraph.executor.native.maths import POINTWISE
 from staticgraph.executor.native.nodes import CHECKS, GENERATED, REDUCTIONS, RUNNING, Node
 from staticgraph.executor.native.region import Region
@@ -23,6 +24,7 @@ _MAX_RECOMPUTE_COST = 4
 _MAX_UNCACHED_RECOMPUTE_COST = 32
 _UNCACHED_BYTES = 64 << 10  # from which a value kept for a much later kernel has probably left the cache by then
 _MAX_ROW = 1 << 15  # beyond this a row is no longer in cache for a second pass
+_MAX_POINTERS = MAX_ARGUMENTS - 6  # a call also passes two extents and, for an epilogue, four words of its matmul
 _SIBLINGS_TRIED = 4
 
 
@@ -97,9 +99,18 @@ class Group:
             streams = sum(node.size > 1 for node in self.loads.keys() | {source for source, _ in loads})
             if len(self.operands) + len(operands) > _MAX_VALUES or streams > _MAX_STREAMS:
                 return False
+            if not self._has_room_for(len(loads) + 2):  # the node may be stored, and may gather from a table
+                return False
         if self.anchor is not None:
             return places <= {self.anchor.attrs.product.n[0]}
         return places == self.cuts or nest(places)
+
+    def _has_room_for(self, pointers: int) -> bool:
+        """Each slice of one array is a pointer of its own, though they are all one stream."""
+        pointers += sum(map(len, self.loads.values()))
+        if pointers + 2 * len(self.members) <= _MAX_POINTERS:
+            return True
+        return pointers + sum(node.is_stored + (node.op == "gather") for node in self.members) <= _MAX_POINTERS
 
     def _extend(self, inner: int) -> None:
         """Give the index space inner indices, on which nothing so far depends."""
@@ -174,6 +185,8 @@ class Group:
                 return
             operands[access] = [(x, layout if x.size > 1 else repeated(self.size)) for x, _ in current.inputs]
             pending += operands[access]
+        if not self._has_room_for(len(scalars)):
+            return
         self.operands.update(operands)
         del self.loads[node], node.readers[self]
         for source, read in scalars:
