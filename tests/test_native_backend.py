@@ -4,6 +4,7 @@ import copy
 import ctypes
 import mmap
 import pickle
+import signal
 
 import numpy as np
 import pytest
@@ -195,6 +196,34 @@ def test_a_copy_of_a_scope_has_its_own_state(duplicate):
     assert snapshot["w"].tolist() == [2, 3]
     exe.run(main, scope=snapshot)
     assert snapshot["w"].tolist() == exe.scope["w"].tolist() == [3, 4]
+
+
+def test_a_long_sort_does_not_take_room_for_every_thread():
+    x = np.random.default_rng(0).integers(0, 1000, (2, 1 << 17)).astype("float32")
+    (order, _), runner = planned(lambda x: [sg.argsort(x), sg.sin(x)], {"x": x}, threads=16)
+    np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
+    assert runner.shares == 16 and runner.size < 3 * order.nbytes
+
+
+def test_ctrl_c_interrupts_short_scans_in_one_another():
+    def nest(carry, depth):
+        return sg.scan(lambda c, t: (nest(c, depth - 1), t), carry, sg.zeros([400]))[0] if depth else sg.sin(carry)
+
+    main, exe = sg.Program(), sg.Executor()
+    with sg.program_guard(main, sg.Program()):
+        w = sg.create_parameter([], "float32", name="w")
+        sg.assign(nest(w, 3), output=w)
+    exe.scope["w"] = 1
+    exe.prepare(main, {}, [], None)
+    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+            exe.run(main)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
+    assert exe.scope["w"] == 1
 
 
 def test_only_an_optimizer_flushes_subnormals():

@@ -15,8 +15,8 @@ from staticgraph.executor.native.emit import generate_loop
 from staticgraph.executor.native.matmul import Routine, plan_product
 from staticgraph.executor.native.nodes import Buffer, Node
 from staticgraph.executor.native.region import Region
-from staticgraph.executor.native.schedule import STEPS_WORTH_INTERRUPTING, Task
-from staticgraph.executor.native.sorting import generate_argsort
+from staticgraph.executor.native.schedule import Task, is_worth_interrupting
+from staticgraph.executor.native.sorting import LONG_ROW, generate_argsort
 from staticgraph.executor.native.translate_control import Control, Moving
 from staticgraph.ir.graph import Origin
 from staticgraph.ir.value import Spec
@@ -163,12 +163,13 @@ class Assembler:
 
     def argsort(self, task: Task, site: int, threads: int) -> None:
         node, (keys,), length = task.node, task.node.sources, task.node.attrs
-        self.scratch_bytes = max(self.scratch_bytes, 8 * length)
-        arguments = [(ins.ZERO, length), keys.buffer.address(), node.buffer.address()]
-        shares = min(threads, 50 * node.size // _WORK_PER_SHARE)
-        self.call(
-            jit.load(generate_argsort, self.target, keys.dtype.name), site, node.size // length, shares, arguments
-        )
+        arguments, is_long = [(ins.ZERO, length), keys.buffer.address(), node.buffer.address()], length >= LONG_ROW
+        if is_long:
+            arguments.append(_element(node, keys.size))
+        else:
+            self.scratch_bytes = max(self.scratch_bytes, 8 * length)
+        code = jit.load(generate_argsort, self.target, keys.dtype.name, is_long)
+        self.call(code, site, keys.size // length, min(threads, 50 * keys.size // _WORK_PER_SHARE), arguments)
 
     # Control flow
 
@@ -216,7 +217,7 @@ class Assembler:
             self.emit(ins.STORE, index, *control.index.address())
             self.move(control.moving, index)
             self.region(control.regions[0])
-            if length >= STEPS_WORTH_INTERRUPTING:
+            if is_worth_interrupting(control.op):
                 self.emit(ins.POLL)
 
     def while_loop(self, control: Control, site: int) -> None:

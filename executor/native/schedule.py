@@ -10,8 +10,20 @@ from staticgraph.executor.native.fusion import FUSIBLE, Group, fuse
 from staticgraph.executor.native.memory import place_buffers
 from staticgraph.executor.native.nodes import CHECKS, Buffer
 from staticgraph.executor.native.region import Region
+from staticgraph.ir.graph import Op
 
-STEPS_WORTH_INTERRUPTING = 1000
+_STEPS_WORTH_INTERRUPTING = 1000
+_NESTED_STEPS_WORTH_INTERRUPTING = 100_000
+
+
+def is_worth_interrupting(scan: Op) -> bool:
+    """Whether it lets Python handle signals between steps. Short scans in one another can be long too."""
+    return scan.attrs["length"] >= _STEPS_WORTH_INTERRUPTING or _nested_steps(scan) >= _NESTED_STEPS_WORTH_INTERRUPTING
+
+
+def _nested_steps(op: Op) -> int:
+    inside = sum(_nested_steps(inner) for block in op.blocks for inner in block.ops if inner.blocks)
+    return op.attrs["length"] * max(inside, 1) if op.type == "scan" else inside
 
 
 class Task:
@@ -34,10 +46,7 @@ class Task:
             self.temporaries = [*control.temporaries, *(inner.frame for inner in control.regions)]
             self.may_fail = (
                 self.node.op in ("callback", "while_loop")
-                or (
-                    self.node.op == "scan"
-                    and (control.arguments[0] or control.op.attrs["length"] >= STEPS_WORTH_INTERRUPTING)
-                )
+                or (self.node.op == "scan" and (control.arguments[0] or is_worth_interrupting(control.op)))
                 or any(task.may_fail for inner in control.regions for task in inner.tasks)
             )
 

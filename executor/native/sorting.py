@@ -6,9 +6,14 @@ from staticgraph.executor.native.llvm import I32, I64, PTR, Function
 from staticgraph.executor.native.maths import element_type
 from staticgraph.executor.native.target import Target
 
+LONG_ROW = 1 << 17  # from which a row of indices is too much for every thread's scratch to have room for
 
-def generate_argsort(target: Target, dtype: str) -> Function:
-    """The arguments are the row length, the keys and the result. Scratch holds one row of indices."""
+
+def generate_argsort(target: Target, dtype: str, is_long: bool = False) -> Function:
+    """The arguments are the row length, the keys and the result. Scratch holds one row of indices.
+
+    Long rows use a fourth argument instead, an array as large as the result.
+    """
     fn, type = Function(target, I32, [PTR, I64, I64, PTR]), element_type(dtype)
     arguments, begin, end, scratch = fn.parameters
     length = fn.word(arguments, 0)
@@ -17,7 +22,8 @@ def generate_argsort(target: Target, dtype: str) -> Function:
         result = fn.word(arguments, 2, PTR).offset(I64, row * length)
         with fn.loop(0, length) as i:
             fn.store(i, result.offset(I64, i))
-        source, merged, width = fn.cell(result), fn.cell(scratch), fn.cell(fn.const(I64, 1))
+        spare = fn.word(arguments, 3, PTR).offset(I64, row * length) if is_long else scratch
+        source, merged, width = fn.cell(result), fn.cell(spare), fn.cell(fn.const(I64, 1))
         with fn.forever() as sorted_:
             run, old, new = width.get(), source.get(), merged.get()
             fn.jump_if(run >= length, sorted_)

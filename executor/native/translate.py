@@ -10,6 +10,7 @@ from staticgraph.executor.native import layout as layouts
 from staticgraph.executor.native.layout import Layout, broadcasting, cuts, dense_strides, layout_of, permuting
 from staticgraph.executor.native.nodes import REDUCTIONS, RUNNING, Node, View
 from staticgraph.executor.native.region import Region
+from staticgraph.executor.native.sorting import LONG_ROW
 from staticgraph.executor.native.translate_product import translate_matmul
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.views import inverse_permutation, replaced
@@ -241,9 +242,10 @@ def in_memory_order(region: Region, view: View) -> Node:
 
 def _argsort(region: Region, op: Op, operands: list[View]) -> View:
     (x,), source = op.operands, in_memory_order(region, operands[0])
-    node = region.add("argsort", x.size, op.outputs[0].dtype, attrs=x.shape[-1])
+    size = 2 * x.size if x.shape[-1] >= LONG_ROW else x.size  # the second half is room to merge in
+    node = region.add("argsort", size, op.outputs[0].dtype, attrs=x.shape[-1])
     node.sources.append(source)
-    return node.whole
+    return View(node, layouts.identity(x.size))
 
 
 RULES: dict[str, Any] = {

@@ -196,7 +196,7 @@ def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
         else:
             inner.results.append(inner.write(in_one_nest(inner, [views[y]], layouts.cuts(place))[0], buffer, place))
     uses = Counter([*(operand for inner_op in block.ops for operand in inner_op.operands), *block.outputs])
-    once = inner.repeats * op.attrs["shares"] == op.attrs["count"] and inner.repeats == 1
+    once = op.attrs["count"] == op.attrs["shares"]
     for total, whole in zip(block.outputs[num_ys:], control.outputs[num_ys:]):
         buffer, terms = builder.row_of_output(inner, total, whole, control.per_share), _terms(total, uses)
         if once and len(terms) == 1:
