@@ -20,8 +20,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def aligned_copy(array: np.ndarray, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    copy = aligned_empty(array.shape if shape is None else shape, array.dtype)
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

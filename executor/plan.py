@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from staticgraph.errors import InvalidStateError
-from staticgraph.executor.arrays import aligned_copy, aligned_empty
+from staticgraph.errors import InvalidStateError, OutOfMemoryError
+from staticgraph.executor.arrays import aligned_empty
 from staticgraph.executor.scope import Scope
 from staticgraph.ir.dims import Atom
 from staticgraph.ir.graph import Variable
@@ -21,6 +21,19 @@ from staticgraph.passes.lowering import SEED_FEED, Step
 class Runner(Protocol):
     def run(self, feeds: Sequence[np.ndarray], state: Any) -> list[np.ndarray]:
         """The fetches, as new arrays. The state arrays are updated in place, all or none."""
+
+
+def _new_array(slot: Variable, contents: np.ndarray | None) -> np.ndarray:
+    try:
+        array = aligned_empty(slot.shape, slot.dtype)
+    except MemoryError:
+        raise OutOfMemoryError(
+            f"the {slot.kind} {slot.name!r} needs {slot.size * slot.dtype.itemsize} bytes, "
+            "which is more than is available"
+        ) from None
+    if contents is not None:
+        array[...] = contents
+    return array
 
 
 class Plan:
@@ -56,17 +69,14 @@ class Plan:
         step = self.step
         self._check_owners(scope)
         started = {
-            slot.name: aligned_copy(slot.initial, slot.shape)
+            slot.name: _new_array(slot, slot.initial)
             for slot in step.slots
             if slot in step.reads and slot.initial is not None and slot.name not in scope.arrays
         }
         arrays = {s.name: scope.array_for(s) for s in step.slots if s in step.reads and s.name not in started} | started
         fresh = any(slot not in step.reads and not scope.holds(slot) for slot in step.slots)
         # A slot that has no array yet gets one only if the run succeeds, and then the others must wait with it.
-        staged = {}
-        for slot in step.writes if fresh else ():
-            is_read = slot.name in arrays
-            staged[slot.name] = aligned_copy(arrays[slot.name]) if is_read else aligned_empty(slot.shape, slot.dtype)
+        staged = {slot.name: _new_array(slot, arrays.get(slot.name)) for slot in step.writes if fresh}
         sources = scope.arrays | arrays | staged
         state = tuple(sources[slot.name] for slot in step.slots)
         if started:

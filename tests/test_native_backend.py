@@ -226,6 +226,15 @@ def test_ctrl_c_interrupts_short_scans_in_one_another():
     assert exe.scope["w"] == 1
 
 
+def test_state_that_cannot_be_allocated_is_named(backend, monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_MAX_BYTES", str(2**62))
+    startup = sg.Program()
+    with sg.program_guard(sg.Program(), startup):
+        sg.create_parameter([2**55], "float32", name="w")
+    with pytest.raises(sg.errors.OutOfMemoryError, match="'w' needs"):
+        sg.Executor(backend).run(startup)
+
+
 def test_only_an_optimizer_flushes_subnormals():
     main, startup = sg.Program(), sg.Program()
     with sg.program_guard(main, startup):
