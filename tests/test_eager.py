@@ -363,3 +363,11 @@ def test_an_assignment_into_a_temporary_raises():
     t[0, 1] = 1
     held[0][1, 0] += 2
     assert t.tolist() == [[0, 1], [2, 0]]
+
+
+def test_tensors_in_nested_lists_keep_their_gradient_and_precision():
+    angle = sg.to_tensor(0.3, "float64", stop_gradient=False)
+    cos, sin = sg.cos(angle), sg.sin(angle)
+    turned = sg.matmul([[cos, -sin], [sin, cos]], sg.to_tensor([1.0, 0.0])) + [angle, 0.1]
+    np.testing.assert_allclose(turned.numpy(), [np.cos(0.3) + 0.3, np.sin(0.3) + 0.1], rtol=1e-14)
+    np.testing.assert_allclose(sg.grad(turned.sum(), angle)[0].item(), np.cos(0.3) - np.sin(0.3) + 1, rtol=1e-14)

@@ -14,7 +14,7 @@ from staticgraph.ir.context import context
 from staticgraph.ir.dims import Dim, RealDim
 from staticgraph.ir.dtypes import DTYPES, as_dtype, bool_, common_dtype, float32, float64, int32, int64
 from staticgraph.ir.value import FUNCTIONS, Spec, Value
-from staticgraph.ops.apply import block_of, public
+from staticgraph.ops.apply import public
 from staticgraph.ops.inference import expect
 from staticgraph.ops.registry import define, per_input
 
@@ -80,6 +80,11 @@ def _natural_dtype(value: Any, array: np.ndarray) -> np.dtype:
     return bool_ if kind == "b" else int32 if size < 4 or (kind, size) == ("i", 4) else int64
 
 
+def _holds(items: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether a list has one of these, at any depth."""
+    return any(_holds(part, kinds) if isinstance(part, list | tuple) else isinstance(part, kinds) for part in items)
+
+
 def _holds_array(items: Any) -> bool:
     return len(items) > 0 and isinstance(items[0], np.ndarray)
 
@@ -109,8 +114,9 @@ def as_value(item: Any, dtype: np.dtype | None = None) -> Any:
         return as_value(DIM_VALUE(dim=item), dtype)
     if isinstance(item, RealDim):
         return as_value(FUNCTIONS[item.function](*(as_value(a, float64) for a in item.arguments)), dtype or float32)
-    if isinstance(item, list | tuple) and (block_of(item) or any(isinstance(part, Value | Dim) for part in item)):
-        return as_value(FUNCTIONS["stack"](item), dtype)
+    if isinstance(item, list | tuple) and _holds(item, (Value, Dim, RealDim)):
+        parts = [as_value(part, dtype) for part in item] if dtype is float64 else item  # so no number is rounded
+        return as_value(FUNCTIONS["stack"](parts), dtype)
     block = context.block
     if block is None or context.rewrite is not None or not isinstance(item, int | float):
         return CONSTANT(value=to_array(item, dtype))
@@ -130,8 +136,8 @@ def result_dtype(*items: Any) -> np.dtype:
         if isinstance(item, Value):
             of_values.append(item.dtype)
         elif isinstance(item, list | tuple):
-            has_values = any(isinstance(part, Value) for part in item)
-            if has_values or any(isinstance(part, Dim | list | tuple) for part in item):
+            has_values = _holds(item, (Value,))
+            if has_values or any(isinstance(part, Dim | RealDim | list | tuple) for part in item):
                 (of_values if has_values else of_numbers).append(result_dtype(*item))
             else:
                 (of_arrays if _holds_array(item) else of_numbers).append(as_dtype(to_array(item).dtype))
