@@ -19,7 +19,7 @@ FAMILIES = {
     "Elementwise": ("elementwise", "maths", "operands", "state"),
     "Creation": ("creation", "random"),
     "Shape": ("views", "shapes"),
-    "Indexing": ("indexing",),
+    "Indexing": ("indexing", "sorting"),
     "Reductions": ("reductions", "statistics", "cumulative"),
     "Products": ("products", "contraction"),
     "Activations": ("activations",),

@@ -47,15 +47,12 @@ from staticgraph.ops.elementwise import (
     where,
 )
 from staticgraph.ops.indexing import (
-    argsort,
     embedding,
     index_put,
     one_hot,
     sequence_mask,
-    sort,
     take,
     take_along_axis,
-    topk,
 )
 from staticgraph.ops.losses import binary_cross_entropy_with_logits, cross_entropy, huber_loss, l1_loss, mse_loss
 from staticgraph.ops.maths import (
@@ -105,6 +102,7 @@ from staticgraph.ops.shapes import (
     triu,
     unstack,
 )
+from staticgraph.ops.sorting import argsort, sort, topk
 from staticgraph.ops.state import assign
 from staticgraph.ops.statistics import all, any, argmax, argmin, logsumexp, norm, std, var
 from staticgraph.ops.views import broadcast_to, concat, reshape, swapaxes, transpose

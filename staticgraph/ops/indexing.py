@@ -1,8 +1,7 @@
-"""NumPy's indexing, and the ops that look up, place and order elements."""
+"""NumPy's indexing, and the ops that look up and place elements."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,25 +10,22 @@ import numpy as np
 from staticgraph.errors import InvalidTypeError, OutOfRangeError, UnsupportedError
 from staticgraph.ir import dims
 from staticgraph.ir.context import context
-from staticgraph.ir.dims import Dim, Shape, Size, as_size, broadcast_shapes, check_shape, format_shape, may_equal
+from staticgraph.ir.dims import Dim, Shape, Size, as_size, broadcast_shapes, format_shape
 from staticgraph.ir.dtypes import as_dtype, bool_, int32, int64
 from staticgraph.ir.value import Value
 from staticgraph.ops.apply import public
 from staticgraph.ops.creation import IOTA, iota_along, zeros_like
 from staticgraph.ops.elementwise import stop_gradient, where
-from staticgraph.ops.gathering import ARGSORT_LAST, CHECK_INDEX, GATHER, SCATTER, gather_axis, index_error
+from staticgraph.ops.gathering import CHECK_INDEX, GATHER, SCATTER, gather_axis, index_error
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_axis, as_int, as_value, check_dtypes
 from staticgraph.ops.products import as_rows
 from staticgraph.ops.registry import composite, per_input
-from staticgraph.ops.shapes import flip
 from staticgraph.ops.sparse import SPARSE_ROWS
 from staticgraph.ops.views import (
     RESHAPE,
     SLICE,
     inverse_permutation,
-    move_axis,
-    slice_axis,
     spread,
     with_axes,
     with_last_axis,
@@ -228,7 +224,7 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Any:
 
 
 @composite("take_along_axis")
-def _TAKE_ALONG_AXIS(x: Any, indices: Any, axis: int) -> Any:
+def TAKE_ALONG_AXIS(x: Any, indices: Any, axis: int) -> Any:
     expect(indices.ndim == x.ndim, f"indices with {x.ndim} axes", indices)
     return GATHER(x, *(indices if i == axis else iota_along(x.shape, i) for i in range(x.ndim)))
 
@@ -239,7 +235,7 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Any:
     x = as_value(x)
     if axis is None:
         x, axis = with_shape(x, (x.size,)), 0
-    return _TAKE_ALONG_AXIS(x, as_indices(indices), axis=as_axis(axis, x.ndim))
+    return TAKE_ALONG_AXIS(x, as_indices(indices), axis=as_axis(axis, x.ndim))
 
 
 def _embedding_gradient(g: Any, out: Any, ids: Any, table: Any, sparse: bool, padding_idx: int | None) -> Any:
@@ -299,52 +295,3 @@ def _SEQUENCE_MASK(lengths: Any, maxlen: Size, dtype: np.dtype) -> Any:
 def sequence_mask(lengths: Any, maxlen: Any, dtype: Any = "bool") -> Any:
     """A new last axis of size `maxlen` that is true at the positions before each length."""
     return _SEQUENCE_MASK(as_indices(lengths), maxlen=as_size(maxlen, "maxlen"), dtype=as_dtype(dtype))
-
-
-@composite("argsort")
-def _ARGSORT(x: Any, axis: int, descending: bool) -> Any:
-    keys = move_axis(as_value(x, int32) if x.dtype is bool_ else x, axis, -1)
-    # Reversing before and after keeps equal elements in their order, with no negation to overflow.
-    order = keys.shape[-1] - 1 - flip(ARGSORT_LAST(flip(keys, -1)), -1) if descending else ARGSORT_LAST(keys)
-    return move_axis(order, -1, axis)
-
-
-@composite("sort")
-def _SORT(x: Any, axis: int, descending: bool) -> Any:
-    return _TAKE_ALONG_AXIS(x, _ARGSORT(x, axis=axis, descending=descending), axis=axis)
-
-
-@composite("topk", has_many_outputs=True)
-def _TOPK(x: Any, k: Size, axis: int, largest: bool) -> list[Any]:
-    spare = x.shape[axis] - check_shape((k,))[0]
-    expect(isinstance(spare, Dim) or spare >= 0, f"a k of at most {x.shape[axis]}", k)
-    indices = slice_axis(_ARGSORT(x, axis=axis, descending=largest), axis, 0, k)
-    return [_TAKE_ALONG_AXIS(x, indices, axis=axis), indices]
-
-
-def _ordered(op: Any, x: Any, axis: int | None, descending: bool) -> Any:
-    x = as_value(x)
-    lines = with_shape(x, (math.prod(x.shape),)) if axis is None or x.ndim == 0 else x
-    result = op(lines, axis=as_axis(axis or 0, lines.ndim), descending=bool(descending))
-    return result if axis is None else with_shape(result, x.shape)
-
-
-@public
-def argsort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
-    """The indices that sort `x` along an axis. Equal elements keep their order, and NaN counts as the greatest."""
-    return _ordered(_ARGSORT, x, axis, descending)
-
-
-@public
-def sort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
-    """`x` in the order of `argsort`."""
-    return _ordered(_SORT, x, axis, descending)
-
-
-@public
-def topk(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
-    """The `k` greatest (or least) elements along an axis, best first, and their indices."""
-    x, k = as_value(x), as_size(k, "k")
-    lines = x if x.ndim else with_last_axis(x)
-    values, indices = _TOPK(lines, k=k, axis=as_axis(axis, lines.ndim), largest=bool(largest))
-    return (with_shape(values, ()), with_shape(indices, ())) if not x.ndim and may_equal(k, 1) else (values, indices)

@@ -1,4 +1,4 @@
-"""Sums, extremes and products along axes."""
+"""Sums, means and extremes along axes, and what every reducing primitive is defined with."""
 
 from __future__ import annotations
 

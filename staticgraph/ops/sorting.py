@@ -1,0 +1,65 @@
+"""Putting elements in order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from staticgraph.ir.dims import Dim, Size, as_size, check_shape, may_equal
+from staticgraph.ir.dtypes import bool_, int32
+from staticgraph.ops.apply import public
+from staticgraph.ops.gathering import ARGSORT_LAST
+from staticgraph.ops.indexing import TAKE_ALONG_AXIS
+from staticgraph.ops.inference import expect
+from staticgraph.ops.operands import as_axis, as_value
+from staticgraph.ops.registry import composite
+from staticgraph.ops.shapes import flip
+from staticgraph.ops.views import move_axis, slice_axis, with_last_axis, with_shape
+
+
+@composite("argsort")
+def _ARGSORT(x: Any, axis: int, descending: bool) -> Any:
+    keys = move_axis(as_value(x, int32) if x.dtype is bool_ else x, axis, -1)
+    # Reversing before and after keeps equal elements in their order, with no negation to overflow.
+    order = keys.shape[-1] - 1 - flip(ARGSORT_LAST(flip(keys, -1)), -1) if descending else ARGSORT_LAST(keys)
+    return move_axis(order, -1, axis)
+
+
+@composite("sort")
+def _SORT(x: Any, axis: int, descending: bool) -> Any:
+    return TAKE_ALONG_AXIS(x, _ARGSORT(x, axis=axis, descending=descending), axis=axis)
+
+
+@composite("topk", has_many_outputs=True)
+def _TOPK(x: Any, k: Size, axis: int, largest: bool) -> list[Any]:
+    spare = x.shape[axis] - check_shape((k,))[0]
+    expect(isinstance(spare, Dim) or spare >= 0, f"a k of at most {x.shape[axis]}", k)
+    indices = slice_axis(_ARGSORT(x, axis=axis, descending=largest), axis, 0, k)
+    return [TAKE_ALONG_AXIS(x, indices, axis=axis), indices]
+
+
+def _ordered(op: Any, x: Any, axis: int | None, descending: bool) -> Any:
+    x = as_value(x)
+    lines = with_shape(x, (x.size,)) if axis is None or x.ndim == 0 else x
+    result = op(lines, axis=as_axis(axis or 0, lines.ndim), descending=bool(descending))
+    return result if axis is None else with_shape(result, x.shape)
+
+
+@public
+def argsort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
+    """The indices that sort `x` along an axis. Equal elements keep their order, and NaN counts as the greatest."""
+    return _ordered(_ARGSORT, x, axis, descending)
+
+
+@public
+def sort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
+    """`x` in the order of `argsort`."""
+    return _ordered(_SORT, x, axis, descending)
+
+
+@public
+def topk(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Any, Any]:
+    """The `k` greatest (or least) elements along an axis, best first, and their indices."""
+    x, k = as_value(x), as_size(k, "k")
+    lines = x if x.ndim else with_last_axis(x)
+    values, indices = _TOPK(lines, k=k, axis=as_axis(axis, lines.ndim), largest=bool(largest))
+    return (with_shape(values, ()), with_shape(indices, ())) if not x.ndim and may_equal(k, 1) else (values, indices)
