@@ -112,3 +112,33 @@ def test_a_mistake_in_a_dynamic_dim_raises_when_it_is_fed(backend, op, kind, mis
 def test_a_loss_warns_when_a_column_meets_a_row():
     with pytest.warns(UserWarning, match=r"\[3,1\] and \[3\] to \[3,3\]"):
         sg.mse_loss(np.ones((3, 1)), np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("build", "too_small", "enough"),
+    [
+        (lambda x: sg.max_pool2d(x, 5, 2, ceil_mode=True), 3, 4),
+        (lambda x: sg.avg_pool2d(x, 2, padding=1), 0, 1),
+        (lambda x: sg.conv2d(x, np.ones((1, 1, 1, 1)), padding=1), 0, 1),
+        (lambda x: sg.conv_transpose2d(x, np.ones((1, 1, 1, 1)), padding=1), 2, 3),
+    ],
+)
+def test_a_decomposed_program_still_refuses_an_image_that_is_too_small(build, too_small, enough, backend):
+    program, exe = sg.Program(), sg.Executor(backend)
+    with sg.program_guard(program):
+        y = build(sg.data("x", [1, 1, "height", 6]))
+    decomposed, image = sg.passes.decompose(program), np.arange(6.0 * enough).reshape(1, 1, enough, 6)
+    np.testing.assert_allclose(exe.run(decomposed, {"x": image}, [y])[0], build(image).numpy())
+    for form in (program, decomposed):
+        with pytest.raises(sg.Error, match="expected"):
+            exe.run(form, {"x": image[:, :, :too_small]}, [y])
+
+
+def test_bounds_that_only_a_run_knows_must_fit_the_dtype_of_randint():
+    with pytest.raises(sg.Error, match="within int32"):
+        sg.randint(sg.to_tensor(2**40), sg.to_tensor(2**40 + 3), [2], "int32")
+
+
+def test_pad_does_not_ignore_constant_values():
+    with pytest.raises(sg.Error, match="only with the mode 'constant'"):
+        sg.pad(np.ones(2), 1, "edge", constant_values=3)

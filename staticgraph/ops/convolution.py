@@ -12,6 +12,7 @@ from typing import Any
 
 from staticgraph.ir.dims import Dim, Shape, as_shape, check_shape, is_static, may_equal, shapes_may_equal
 from staticgraph.ops.apply import public
+from staticgraph.ops.gathering import require_positive
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_int, promote
 from staticgraph.ops.products import MATMUL, as_rows
@@ -48,6 +49,12 @@ def check_room(x: Any, kernel: Shape, padding: Shape, dilation: Shape) -> None:
         room = before + size + after - gap * (taps - 1)
         fits = size != 0 and (isinstance(room, Dim) or room > 0)
         expect(fits, f"an input that, once padded, holds a kernel of {kernel} with dilation {dilation}", x)
+
+
+def more_than_padding(image: Any, x: Any) -> Any:
+    """The padded, channels-last image of `x`, once a run has found that `x` itself has rows and columns."""
+    sizes = [size for size, padded in zip(x.shape[2:], image.shape[1:]) if size != padded]  # `windows` checks the rest
+    return require_positive(image, sizes, "expected an input with elements along each spatial axis")
 
 
 def _padded(x: Any, padding: Shape) -> Any:
@@ -101,7 +108,7 @@ def _convolve(x: Any, weight: Any, bias: Any, stride: Shape, padding: Shape, dil
     expect(may_equal(x.shape[1], channels), f"{channels} input channels for the weight {weight.spec}", x)
     check_room(x, weight.shape[2:], padding, dilation)
     filters = with_axes(_split_outputs(weight, groups), [0, *range(3, x.ndim + 1), 2, 1])
-    return _with_bias(_correlate(_padded(x, padding), filters, stride, dilation), bias)
+    return _with_bias(_correlate(more_than_padding(_padded(x, padding), x), filters, stride, dilation), bias)
 
 
 def _convolution(x: Any, weight: Any, **attrs: Any) -> Any:
@@ -244,6 +251,7 @@ def _CONV_TRANSPOSE(
     per_side = zip(x.shape[2:], weight.shape[2:], stride, padding, output_padding, dilation)
     size = tuple((n - 1) * s - 2 * p + d * (taps - 1) + extra + 1 for n, taps, s, p, extra, d in per_side)
     expect(all(isinstance(n, Dim) or n > 0 for n in size), "a result with a positive height and width", size)
+    x = require_positive(x, size, "expected a result with a positive height and width")
     # Make x exactly as large as the convolution of the result would be.
     x = pad_with_zeros(x, [(0, 0), (0, 0), *((0, extra // s) for extra, s in zip(output_padding, stride))])
     pairs = tuple((n, n) for n in padding)

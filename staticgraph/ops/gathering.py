@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from staticgraph.errors import InvalidValueError, OutOfRangeError
-from staticgraph.ir.dims import Shape, Size, broadcast_shapes, check_shape, format_shape, shapes_may_equal
+from staticgraph.ir.dims import Dim, Shape, Size, broadcast_shapes, check_shape, format_shape, shapes_may_equal
 from staticgraph.ir.dtypes import int64
 from staticgraph.ir.value import Spec
 from staticgraph.ops.creation import IOTA, full, zeros_like
 from staticgraph.ops.elementwise import unbroadcasting, where
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import check_dtypes
+from staticgraph.ops.operands import as_value, check_dtypes
 from staticgraph.ops.registry import define, per_input
 from staticgraph.ops.views import move_axis, with_axes, with_shape
 
@@ -64,6 +64,14 @@ REQUIRE = define(
     "require", "pointwise", infer=_infer_require, compute=_compute_require, may_fail=True,
     gradient=unbroadcasting(lambda g, out, x, holds, message: g),
 )  # fmt: skip
+
+
+def require_positive(x: Any, sizes: Iterable[Size], message: str) -> Any:
+    """`x`, once a run has found the dynamic sizes positive. Unlike `expect`, the check outlives decomposition."""
+    for size in sizes:
+        if isinstance(size, Dim):
+            x = REQUIRE(x, as_value(size) > 0, message=message)
+    return x
 
 
 def _selected_shape(x: Spec, indices: Sequence[Spec]) -> Shape:

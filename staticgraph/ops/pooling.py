@@ -11,9 +11,10 @@ from staticgraph.ir import dims
 from staticgraph.ir.dims import Shape, Size
 from staticgraph.ir.dtypes import bool_
 from staticgraph.ops.apply import public
-from staticgraph.ops.convolution import batched, check_room, per_axis
+from staticgraph.ops.convolution import batched, check_room, more_than_padding, per_axis
 from staticgraph.ops.creation import IOTA, ones
 from staticgraph.ops.elementwise import maximum, minimum, where
+from staticgraph.ops.gathering import require_positive
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_float, as_int, as_value
 from staticgraph.ops.reductions import max, min, sum
@@ -41,6 +42,7 @@ class _Windows:
                 last = dims.minimum((size + 2 * pad - span + step - 1) // step, (size + pad - 1) // step)
                 after = dims.maximum(dims.maximum(last, 0) * step + span - size - pad, pad)
                 expect(isinstance(last, dims.Dim) or last >= 0, f"an input that holds a window of {kernel_size}", x)
+                self.x = require_positive(self.x, [last + 1], f"expected an input that holds a window of {kernel_size}")
             self.widths[axis] = (pad, after)
         check_room(x, kernel_size, tuple(self.widths[1:3]), dilation)
         self.is_padded = self.widths != [(0, 0)] * 4
@@ -53,7 +55,7 @@ class _Windows:
         return pad_with_zeros(ones((1, *self.x.shape[2:], 1), bool_), self.widths)
 
     def read(self, fill: Any = None) -> Any:
-        image = pad_with_zeros(move_axis(self.x, 1, -1), self.widths)
+        image = more_than_padding(pad_with_zeros(move_axis(self.x, 1, -1), self.widths), self.x)
         return self.over(where(self.inside(), image, fill) if self.is_padded and fill is not None else image)
 
     def add_back(self, windows: Any) -> Any:

@@ -123,12 +123,13 @@ def randint(low: Any, high: Any, shape: Any, dtype: Any = "int64") -> Any:
     dtype = as_dtype(dtype)
     expect(dtype.kind == "i" and result_dtype(low, high).kind == "i", "int bounds and an int dtype", low, high, dtype)
     is_fixed = isinstance(low, int | np.integer) and isinstance(high, int | np.integer)
+    limits, wanted = np.iinfo(dtype), f"low < high, both within {dtype} and less than 2**63 apart"
     if is_fixed:
-        limits = np.iinfo(dtype)
         fits = limits.min <= low < high <= limits.max + 1 and int(high) - int(low) < 2**63
-        expect(fits, f"low < high, both within {dtype} and less than 2**63 apart", low, high)
+        expect(fits, wanted, low, high)
     key, first, end = next_key(), as_value(low, int64), as_value(high, int64)
     draws = _RANDINT(key, first, end, shape=as_shape(shape))
     if not is_fixed:
-        draws = REQUIRE(draws, spread(first < end, draws.shape), message="expected low < high")
+        holds = (first < end) & (first >= limits.min) & (end - 1 <= limits.max) & (end - first > 0)
+        draws = REQUIRE(draws, spread(holds, draws.shape), message=f"expected {wanted}")
     return as_value(draws, dtype)

@@ -268,7 +268,8 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
     expect(fits, f"one (before, after) pair, or one for each of {x.ndim} axes", pad_width)
     widths = tuple((pair[0], pair[-1]) for pair in (pairs * x.ndim if len(pairs) == 1 else pairs))
     is_zero = isinstance(constant_values, int | float) and repr(float(constant_values)) == "0.0"
-    fill = None if is_zero or mode != "constant" else as_value(constant_values, x.dtype)
+    expect(is_zero or mode == "constant", "constant_values only with the mode 'constant'", repr(mode))
+    fill = None if is_zero else as_value(constant_values, x.dtype)
     return _PAD(x, fill, pad_width=widths, mode=mode)
 
 
