@@ -1,6 +1,7 @@
 """A program as JSON: what it keeps, and what its reader refuses."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -239,3 +240,18 @@ def test_fifty_thousand_chained_ops():
             y = y + 1
     loaded = reloaded(program)
     assert sg.Executor("numpy").run(loaded, {"x": 1}, [y.name]) == [50_001]
+
+
+def test_a_program_is_pickled_with_its_startup_program_and_its_variables():
+    main = sg.Program()
+    with sg.program_guard(main, sg.Program()):
+        x = sg.data("x", ["n"])
+        y = x * sg.create_parameter([], initializer=3)
+    program, x, y = pickle.loads(pickle.dumps((main, x, y)))
+    exe = sg.Executor("numpy")
+    exe.run(program.startup)
+    assert exe.run(program, {x: [1, 2]}, [y])[0].tolist() == [3, 6]
+    with sg.program_guard(main):
+        sg.custom_op("twice", lambda a: 2 * a)(main.find("x"))
+    with pytest.raises(sg.Error, match="twice"):
+        pickle.dumps(main)

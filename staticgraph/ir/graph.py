@@ -133,6 +133,10 @@ class Variable(Value):
     def __format__(self, format_spec: str) -> str:
         return self._refuse_value() if format_spec else str(self)
 
+    def __reduce__(self) -> Any:
+        """Pickled together with its program, it comes back as that copy's variable."""
+        return self.block.program.find, (self.name,)
+
     def __copy__(self) -> Variable:
         return self
 

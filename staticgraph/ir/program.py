@@ -173,6 +173,9 @@ class Program:
     def _repr_svg_(self) -> str | None:
         return FUNCTIONS["to_svg"](self)
 
+    def __reduce__(self) -> Any:
+        return Program.from_json, (self.to_json(),), {"startup": self.startup}
+
     def __deepcopy__(self, memo: Any) -> Program:
         return self.clone()
 
