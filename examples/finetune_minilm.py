@@ -1,6 +1,6 @@
 """Import all-MiniLM-L6-v2 from ONNX, and fine-tune all of it to route support messages.
 
-pip install 'staticgraph[pretrained]'
+pip install '.[pretrained]'
 python examples/finetune_minilm.py --steps 30 --export router.onnx
 
 The first run downloads 90 MB from Hugging Face. The messages below are model-written and model-labelled: they show

@@ -1,6 +1,6 @@
 """distilgpt2 written in staticgraph's layers, with the published weights, generating text.
 
-pip install 'staticgraph[pretrained]'
+pip install '.[pretrained]'
 python examples/gpt2_generate.py --prompt "The old lighthouse" --steps 40
 
 The first run downloads 350 MB from Hugging Face.

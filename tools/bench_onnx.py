@@ -1,6 +1,6 @@
 """MiniLM inference beside ONNX Runtime, on the same threads and in one run.
 
-pip install 'staticgraph[pretrained,bench]'
+pip install '.[pretrained,bench]'
 python -m tools.bench_onnx [--threads 2] [--seconds 10]
 """
 
