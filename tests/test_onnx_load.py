@@ -339,3 +339,17 @@ def test_without_onnx_the_error_has_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(MissingDependencyError, match=r"pip install 'staticgraph\[onnx\]'"):
         load("model.onnx")
+
+
+def test_a_dilated_max_pool_may_be_padded_by_more_than_half_its_taps():
+    model = parse("""g(float[1,1,7,7] x) => (float[?,?,?,?] y) {
+        y = MaxPool<kernel_shape=[3,3], dilations=[2,2], pads=[2,2,2,2]>(x) }""")
+    check_import(model, [{"x": normal(1, 1, 7, 7)}])
+
+
+def test_a_weight_that_is_also_compared_stays_one_value():
+    model = parse("g(float[2] x) => (float[2] y) { c = Greater(x, w) y = Where(c, w, x) }", w=np.float32([1, 2]))
+    exe = sg.Executor("numpy")
+    program, _, targets = sg.onnx.load(model, exe)
+    exe.scope["w"] = [5, 2.5]
+    assert exe.run(program, {"x": [3, 3]}, targets)[0].tolist() == [3, 2.5]

@@ -22,6 +22,7 @@ from staticgraph.ir.graph import Op, Variable
 from staticgraph.ir.program import Program
 
 _MOVES = frozenset("reshape transpose broadcast_to slice unslice concat windows assign stop_gradient".split())
+_CONDITION_AT = {"where": 0, "require": 1}  # these too only pass dims on, if that operand is plain numbers
 
 
 class _Undecided(Exception):
@@ -104,7 +105,7 @@ class Folder:
 
     def _on_dims(self, op: Op, arrays: list[np.ndarray]) -> Any:
         name = op.type
-        if name in _MOVES or (name in ("where", "check_index", "require") and _selects(name, arrays)):
+        if name in _MOVES or (name in _CONDITION_AT and arrays[_CONDITION_AT[name]].dtype != object):
             return op.definition.compute(*arrays, **op.attrs)
         if name == "gather" and all(index.dtype != object for index in arrays[1:]):
             return op.definition.compute(*arrays)
@@ -165,11 +166,6 @@ class Folder:
         if not holds and not fails:
             raise _Undecided
         return fails if name in ("not_equal", "nonzero") else holds
-
-
-def _selects(name: str, arrays: list[np.ndarray]) -> bool:
-    """Whether the op only passes dims on, and decides by plain numbers."""
-    return name != "check_index" and arrays[name == "require"].dtype != object
 
 
 def _parts(element: Any) -> tuple[Any, int]:

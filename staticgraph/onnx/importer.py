@@ -57,6 +57,7 @@ class Importer:
         self.weights, self.folder = Weights(self.program), Folder()
         self.problems: dict[str, dict[str, None]] = {}  # each unsupported thing, and where it was met
         self.shape_deciders = _shape_deciders(model.graph)
+        self.operands = _operands(model.graph)
 
     def record_model(self) -> tuple[list[str], list[Variable]]:
         graph, block = self.graph, self.program.global_block()
@@ -156,6 +157,8 @@ class Importer:
         value = names[name]
         if value is _LOST:
             raise _Skipped
+        if role == "constant" and name in self.operands and isinstance(value, Initializer) and value.array.size > 1:
+            role = "parameter"  # a weight that is also compared or clipped to: a copy would go stale in training
         if role not in ("sizes", "numbers"):
             return self.weights.variable(value, role) if isinstance(value, Initializer) else value
         array = value.array if isinstance(value, Initializer) else self.folder.fold(value)
@@ -250,6 +253,17 @@ def _shape_deciders(graph: onnx.GraphProto) -> set[str]:
                 found.update(n for i, n in enumerate(node.input) if n and converter.role(i) in ("sizes", "numbers"))
 
     visit(graph)
+    return found
+
+
+def _operands(graph: onnx.GraphProto) -> set[str]:
+    """The names that some node computes with, where an initializer would be a parameter."""
+    found: set[str] = set()
+    for node in graph.node:
+        found.update(*map(_operands, subgraphs(node)))
+        if node.op_type not in ("Identity", "Shape", "Size"):
+            converter, names = CONVERTERS.get(node.op_type), node.input[: 1 if node.op_type == "CastLike" else None]
+            found.update(name for i, name in enumerate(names) if not converter or converter.role(i) == "parameter")
     return found
 
 

@@ -9,13 +9,12 @@ import staticgraph as sg
 from staticgraph.errors import UnsupportedError
 from staticgraph.ir import dims
 from staticgraph.ir.dtypes import int64
+from staticgraph.onnx.converters.shapes import ENDLESS
 from staticgraph.onnx.converters.table import Node, converts
 from staticgraph.ops.creation import IOTA
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_axis, as_value
-from staticgraph.ops.views import with_shape
-
-_ENDLESS = 2**31 - 1  # exporters write this trip count or more for a plain while loop
+from staticgraph.ops.operands import as_value
+from staticgraph.ops.views import move_axis, with_shape
 
 
 class _MayStopEarly(Exception):
@@ -64,7 +63,7 @@ def _loop(node: Node, *inputs: Any, body: Any) -> Any:
         return carry, rows
 
     count = None if trips is None else node.fold(sg.maximum(trips, 0))
-    is_counted = count is not None and (count.dtype == object or count < _ENDLESS)
+    is_counted = count is not None and (count.dtype == object or count < ENDLESS)
     if count is not None and is_counted and (condition is None or is_true(condition)):
         try:
             last, stacked = sg.scan(counted_step, carry, IOTA(size=count.item()))
@@ -84,12 +83,6 @@ def _loop(node: Node, *inputs: Any, body: Any) -> Any:
     return sg.while_loop(test, step, [as_value(0, int64), as_value(True if condition is None else condition), carry])[2]
 
 
-def _moved(x: Any, source: int, target: int) -> Any:
-    order = [axis for axis in range(x.ndim) if axis != as_axis(source, x.ndim)]
-    order.insert(as_axis(target, x.ndim), as_axis(source, x.ndim))
-    return x if order == sorted(order) else sg.transpose(x, order)
-
-
 @converts("Scan")
 def _scan(
     node: Node, *inputs: Any, body: Any, num_scan_inputs: int, scan_input_axes: Any = None,
@@ -105,7 +98,7 @@ def _scan(
         return _alike(results[:count], carry, "a value that changes shape"), results[count:]
 
     xs = arranged(inputs[count:], scan_input_axes, scan_input_directions)
-    rows = [_moved(sg.flip(x, axis) if backwards else x, axis, 0) for x, axis, backwards in xs]
+    rows = [move_axis(sg.flip(x, axis) if backwards else x, axis, 0) for x, axis, backwards in xs]
     last, stacked = sg.scan(step, list(inputs[:count]), rows)
     ys = arranged(stacked, scan_output_axes, scan_output_directions)
-    return [*last, *(_moved(sg.flip(y, 0) if backwards else y, 0, axis) for y, axis, backwards in ys)]
+    return [*last, *(move_axis(sg.flip(y, 0) if backwards else y, 0, axis) for y, axis, backwards in ys)]

@@ -15,12 +15,12 @@ from staticgraph.ir import dims
 from staticgraph.ir.dims import Dim
 from staticgraph.ir.dtypes import int64
 from staticgraph.onnx.converters.table import DType, Node, Numbers, Setting, Sizes, converts
-from staticgraph.ops.creation import IOTA
+from staticgraph.ops.creation import IOTA, diagonal_offsets
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_axes, as_axis, as_value
 from staticgraph.ops.views import SLICE, UNSLICE, replaced, slice_axis, spread, with_shape
 
-_ENDLESS = 2**31 - 1  # exporters write this or more for "to the end"
+ENDLESS = 2**31 - 1  # exporters write this or more for "to the end", and as the trip count of a while loop
 
 
 def one(value: Any) -> Any:
@@ -86,18 +86,13 @@ def _range(node: Node, start: Setting, limit: Setting, delta: Setting, *, stash_
 
 @converts("EyeLike")
 def _eye_like(x: Setting, *, dtype: DType = None, k: int = 0) -> Any:
-    return as_value(_diagonal_offsets(x) == k, dtype or x.dtype)
+    return as_value(diagonal_offsets(*x.shape[-2:]) == k, dtype or x.dtype)
 
 
 @converts("Trilu")
 def _trilu(x: Any, k: Any = 0, *, upper: int = 1) -> Any:
-    offsets = _diagonal_offsets(x)
+    offsets = diagonal_offsets(*x.shape[-2:])
     return sg.where(offsets >= k if upper else offsets <= k, x, sg.zeros((), x.dtype))
-
-
-def _diagonal_offsets(x: Any) -> Any:
-    rows, columns = x.shape[-2:]
-    return IOTA(size=columns) - with_shape(IOTA(size=rows), (rows, 1))
 
 
 @converts("Reshape")
@@ -162,7 +157,7 @@ def _bound(index: Any, size: Any, backwards: bool) -> Any:
             return dims.minimum(index, high)
         is_negative = dims.minimum(dims.maximum(-index, 0), 1)
         return dims.minimum(dims.maximum(index + is_negative * size, low), high)
-    if isinstance(size, Dim) and abs(index) >= _ENDLESS:
+    if isinstance(size, Dim) and abs(index) >= ENDLESS:
         return high if index > 0 else low
     if index == low:
         return high if backwards else low
@@ -218,14 +213,7 @@ def _pad(
     if mode == "constant":
         return padded(x, before, after, 0 if constant_value is None else with_shape(constant_value, ()))
     x = padded(x, [dims.minimum(a, 0) for a in before], [dims.minimum(b, 0) for b in after])
-    for axis in axes:
-        a, b, size = dims.maximum(before[axis], 0), dims.maximum(after[axis], 0), x.shape[axis]
-        if a != 0 or b != 0:
-            index = IOTA(size=a + size + b) - a
-            if mode == "reflect":
-                index = (size - 1) - abs(index % dims.maximum(2 * size - 2, 1) - (size - 1))
-            x = sg.take(x, index % size if mode == "wrap" else sg.clip(index, 0, size - 1), axis)
-    return x
+    return sg.pad(x, [(dims.maximum(a, 0), dims.maximum(b, 0)) for a, b in zip(before, after)], mode)
 
 
 @converts("DepthToSpace")

@@ -128,7 +128,7 @@ def _max_pool(
     window = _Window(x, kernel_shape, strides, dilations, pads).pad_automatically(auto_pad)
     padding, wants_indices = tuple(window.before), any(node.wanted[1:])
     is_even = window.before == window.after and dims.is_static(padding)
-    is_even = is_even and all(2 * width <= span for width, span in zip(padding, window.spans))
+    is_even = is_even and all(2 * width <= taps for width, taps in zip(padding, window.kernel))
     if window.rank == 2 and is_even and not wants_indices:
         return sg.max_pool2d(x, window.kernel, window.strides, padding, window.dilations, bool(ceil_mode))
     patches = window.patches(x, ceil_mode, extreme_of(x.dtype, highest=False))
