@@ -1,4 +1,6 @@
-"""Data-parallel training on scikit-learn's digits, which carries on from its checkpoint if there is one.
+"""Data-parallel training on scikit-learn's handwritten digits (E. Alpaydin and C. Kaynak, UCI).
+
+It carries on from its checkpoint if there is one.
 
 mpiexec -n 2 python examples/data_parallel.py --checkpoint digits.safetensors
 python examples/data_parallel.py     # the same script, as one rank
