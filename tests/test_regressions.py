@@ -1,5 +1,6 @@
 """Faults that the random programs found, each shrunk to a few ops."""
 
+import numpy as np
 from fuzz.compare import Settings, check
 
 import staticgraph as sg
@@ -19,3 +20,11 @@ def test_moving_a_transpose_past_an_op_whose_other_operand_has_none_ends():
         return [sg.transpose(x, [1, 2, 0]) * y]
 
     check(build, Settings())
+
+
+def test_a_gradient_summed_over_a_dynamic_dim_of_one_keeps_negative_zeros(backend):
+    main = sg.Program()
+    with sg.program_guard(main, sg.Program()):
+        w, x = sg.data("w", [1]), sg.data("x", [None])
+        grads = sg.gradients(w * x, w)
+    assert np.signbit(sg.Executor(backend).run(main, {"w": [1.0], "x": [-0.0]}, grads)[0]).all()

@@ -51,6 +51,8 @@ def reduction(
 
 
 def _compute_sum(x: np.ndarray, axis: tuple[int, ...], keepdims: bool) -> np.ndarray:
+    if all(x.shape[i] == 1 for i in axis):  # keeps -0.0, as the gradient does when a dim is known to be 1
+        return x if keepdims else x.squeeze(axis)
     return x.sum(axis, "float64" if x.dtype.kind == "f" else x.dtype, keepdims=keepdims).astype(x.dtype)
 
 

@@ -22,6 +22,7 @@ _ULPS = {**dict.fromkeys(_ARITHMETIC, 1), **dict.fromkeys(_FUNCTIONS, 4), "besse
 _SUMS = {"sum", "cumsum", "matmul", "scatter"}
 _PRODUCTS = {"prod", "cumprod"}
 _ANY_ZERO = {"sum", "matmul", "scatter", "max", "min", "maximum", "minimum"}  # whose zeros may have either sign
+_SATURATING = {"tanh", "sigmoid", "erf"}  # which may reach 1 a little early, and never pass it
 _MAX_FLOAT32_TERMS = 256  # a longer sum must not lose more than one of this length
 _MAX_SAMPLES = 60
 _MARGIN = 2  # on the largest deviation seen
@@ -80,8 +81,13 @@ def perturbed(seed):
             return _NOISE[start]
         return (_NOISE[start:][:size] if size < _NOISE.size // 2 else np.resize(_NOISE[start:], size)).reshape(shape)
 
+    def either_zero(result):
+        return np.where(result == 0, np.copysign(0, draw(result.shape)), result).astype(result.dtype)
+
     def noisy(interpreter, op, operands):
         results = evaluate(interpreter, op, operands)
+        if op.blocks and op.role == "backward" and seed > 2:  # zeros stand in for what eager mode leaves absent
+            return [either_zero(result) if result.dtype.kind == "f" else result for result in results]
         if op.blocks or results[0].dtype.kind != "f" or not results[0].size:
             return results
         result, limits = results[0], np.finfo(results[0].dtype)
@@ -91,7 +97,9 @@ def perturbed(seed):
             if seed % 4 == 0 and op.type not in _FUNCTIONS:
                 result = np.where(_may_overflow(op, operands), rng.choice([np.nan, 0, 1, limits.min]), result)
         if op.type in _ANY_ZERO and seed > 2:
-            result = np.where(result == 0, np.copysign(0, draw(result.shape)), result)
+            result = either_zero(result)
+        if op.type in _SATURATING:
+            result = np.clip(result, -1, 1)
         return [np.asarray(result, limits.dtype), *results[1:]]
 
     with mock.patch.object(Interpreter, "evaluate", noisy):
