@@ -12,7 +12,7 @@ from staticgraph.executor.native.nodes import Node, View
 from staticgraph.executor.native.region import Region
 from staticgraph.ir.graph import Op
 
-_REPEATS_WORTH_PACKING = 8  # for an operand that could be read in place
+_REPEATS_WORTH_PACKING = 4  # for an operand that could be read in place
 
 
 class Multiplication(NamedTuple):
