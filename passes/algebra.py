@@ -26,6 +26,12 @@ def scalar_of(value: Any) -> Any:
     return op.attrs["value"].item() if op is not None and op.attrs["value"].size == 1 else None
 
 
+def is_zeros(value: Any) -> bool:
+    """Whether it is +0.0 spread over a shape."""
+    op = made_by(value, "broadcast_to")
+    return op is not None and _is(op.operands[0], 0.0, value)
+
+
 def _is(value: Any, number: float, other: Any) -> bool:
     """Whether `value` is that constant, down to the sign of a float zero, and leaves the shape of `other` alone."""
     scalar = scalar_of(value)

@@ -12,7 +12,7 @@ from staticgraph.ir.value import Spec
 from staticgraph.ops.control_ops import scan_parts
 from staticgraph.ops.elementwise import ADD
 from staticgraph.ops.products import MATMUL, as_rows
-from staticgraph.passes.algebra import made_by, scalar_of
+from staticgraph.passes.algebra import is_zeros, made_by
 from staticgraph.passes.products import take_over
 
 # Stacking a product's operands must not cost more memory than this many copies of the sum that it replaces.
@@ -117,10 +117,5 @@ def _hoist_product_sums(op: Op, block: Block, needed: set[Variable]) -> list[Op]
             continue
         with entering(block.program, block=block, origin=product.origin, reads_latest=False):
             hoisted, first = MATMUL(as_rows(stacked(a)).mT, as_rows(stacked(b))), operands.carry[i]
-            take_over(hoisted if _is_zero(first) else ADD(first, hoisted), op, i)
+            take_over(hoisted if is_zeros(first) else ADD(first, hoisted), op, i)
     return block.ops[start:]
-
-
-def _is_zero(value: Variable) -> bool:
-    op = made_by(value, "broadcast_to")
-    return op is not None and scalar_of(op.operands[0]) == 0

@@ -28,6 +28,7 @@ from staticgraph.ops.tracing import Replay
 from staticgraph.ops.views import slice_axis, sum_to, with_shape
 from staticgraph.passes.algebra import made_by, scalar_of
 from staticgraph.passes.decomposition import expand
+from staticgraph.passes.lookups import add_equal_ids_first
 from staticgraph.passes.loops import optimize_loops
 from staticgraph.passes.optimization import Optimizer
 from staticgraph.passes.products import absorb_transposes
@@ -98,6 +99,8 @@ class Lowering(Replay):
             optimize_loops(step.block, step.results)
             step.block.remove_unused(step.results)
             absorb_transposes(step.block, step.results)
+            step.block.remove_unused(step.results)
+            add_equal_ids_first(step.block, step.results)
         step.block.remove_unused(step.results)
         return step
 

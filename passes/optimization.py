@@ -18,6 +18,7 @@ from staticgraph.ops.reductions import SUM
 from staticgraph.ops.registry import OpDef
 from staticgraph.ops.views import slice_axis, spread, with_shape
 from staticgraph.passes.algebra import RULES, made_by, scalar_of
+from staticgraph.passes.lookups import multiply_table_first, transpose_ids_first
 from staticgraph.passes.memory_order import before_transpose
 from staticgraph.passes.simplification import Simplifier
 
@@ -74,6 +75,8 @@ def _matmul(a: Any, b: Any) -> Any:
     in_loop = context.block is not None and context.block.is_loop
     if inner == 1 and not (in_loop and made_by(a, "transpose")):  # a loop's weight gradients become one product later
         return a * b
+    if (looked_up := multiply_table_first(a, b)) is not None:
+        return looked_up
     if b.ndim == 2 and a.ndim > 2 and made_by(a, "windows") is None:
         return with_shape(MATMUL(as_rows(a), b), shape)
     rows = _unbroadcast(a)
@@ -89,7 +92,8 @@ def _transpose(x: Any, axes: tuple[int, ...]) -> Any:
     """With only one real axis it is a reshape, and says nothing about order in memory."""
     if x.ndim > 2 and sum(size != 1 for size in x.shape) < 2:
         return with_shape(x, [x.shape[axis] for axis in axes])
-    return RULES["transpose"](x, axes)
+    simpler = RULES["transpose"](x, axes)
+    return transpose_ids_first(x, axes) if simpler is None else simpler
 
 
 def _slice(x: Any, starts: Any, steps: Any, sizes: Any) -> Any:

@@ -25,8 +25,13 @@ def absorb_transposes(block: Block, roots: Iterable[Variable]) -> None:
         (a, b), last = product.operands, op.outputs[0].ndim - 1
         axes = tuple({last: last - 1, last - 1: last}.get(axis, axis) for axis in op.attrs["axes"])
         with entering(block.program, block=block, origin=product.origin, reads_latest=False):
-            swapped = MATMUL(b.mT, a.mT)
+            swapped = MATMUL(b.mT, _flipped(a))
             take_over(swapped if axes == tuple(sorted(axes)) else TRANSPOSE(swapped, axes=axes), op, 0)
+
+
+def _flipped(value: Variable) -> Variable:
+    op, rank = made_by(value, "transpose"), value.ndim
+    return op.operands[0] if op and op.attrs["axes"] == (*range(rank - 2), rank - 1, rank - 2) else value.mT
 
 
 def _is_column_major(value: Variable) -> bool:

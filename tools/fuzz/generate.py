@@ -221,9 +221,17 @@ def _perceptron(w):
         [(w.randint(300, 900),), (w.choice([512, 768, 1024, 2500]),), (w.randint(20, 60), w.randint(9, 16))]
     )
     if w.chance(0.2):
-        ids = w.indices(rows, 50)
-        return _dense(w, w.let(f"sg.take({_weight(w, 50, 32, fan_in=1)}, {ids}, 0)"), 2)
+        return _looked_up(w, rows)
     return _dense(w, w.input((*rows, w.choice([2, 24, 33, 64])), w.float, "feed"), w.randint(2, 3))
+
+
+def _looked_up(w, rows):
+    table = _weight(w, 50, w.choice([32, 64, 77]), fan_in=1)
+    x = w.let(f"sg.take({table}, {w.indices(rows, 50)}, 0)")
+    x = w.let(f"sg.swapaxes({x}, 0, -2)") if w.chance(0.5) else x
+    if w.chance(0.4):
+        x = _activation(w, w.let(f"{x} @ {_weight(w, 20, x.shape[-1], fan_in=x.shape[-1])}.T"))
+    return _dense(w, x, 2)
 
 
 def _convolutional(w):

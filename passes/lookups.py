@@ -1,0 +1,149 @@
+"""A layer on rows looked up in a small table is computed once for each row of the table, not for each lookup.
+
+Forward, `table[ids] @ w` becomes `(table @ w)[ids]`. Backward, the gradients of equal ids are added first, so the
+products for `w` and for the table shrink in the same way. That takes a factor out of a sum, which is wrong for NaN
+and inf, so the original product stays as a branch for when the factor is not finite.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from staticgraph.ir.context import entering
+from staticgraph.ir.graph import Block, Op, Variable
+from staticgraph.ops.control import cond
+from staticgraph.ops.elementwise import ABS, LESS
+from staticgraph.ops.gathering import GATHER, SCATTER
+from staticgraph.ops.operands import as_value
+from staticgraph.ops.products import MATMUL
+from staticgraph.ops.reductions import MAX
+from staticgraph.ops.views import TRANSPOSE, spread, with_shape
+from staticgraph.passes.algebra import is_zeros, made_by
+from staticgraph.passes.products import take_over
+
+_MOVING_COST = 48  # of looking up or adding one element, in multiply-adds of a product
+
+
+def _is_small(table: Variable, ids: Variable) -> bool:
+    if table.ndim != 2 or table.dtype.kind != "f":
+        return False
+    rows, width = table.shape
+    return 2 <= rows <= ids.size // 2 and (ids.size - rows) * width >= _MOVING_COST * ids.size
+
+
+def _unshaped(value: Variable) -> Variable:
+    """The value before a reshape that kept its rows."""
+    op = made_by(value, "reshape")
+    return op.operands[0] if op and op.operands[0].shape[-1:] == value.shape[-1:] else value
+
+
+def _lookup(value: Variable) -> tuple[Variable, Variable] | None:
+    """The table and the ids, if the value is rows of a small table."""
+    op = made_by(_unshaped(value), "gather")
+    return tuple(op.operands) if op and len(op.operands) == 2 and _is_small(*op.operands) else None
+
+
+def multiply_table_first(rows: Any, weight: Any) -> Any:
+    """`rows @ weight` by way of their table, or None."""
+    found = _lookup(rows) if weight.ndim == 2 else None
+    return found and with_shape(GATHER(MATMUL(found[0], weight), found[1]), (*rows.shape[:-1], weight.shape[1]))
+
+
+def transpose_ids_first(rows: Any, axes: tuple[int, ...]) -> Any:
+    """The rows in another order, such as time first, as a lookup of their own; or None."""
+    found = _lookup(rows) if made_by(rows, "gather") and axes[-1] == rows.ndim - 1 else None
+    return found and GATHER(found[0], TRANSPOSE(found[1], axes=axes[:-1]))
+
+
+def add_equal_ids_first(block: Block, roots: Iterable[Variable]) -> None:
+    """Rewrite the two backward products, in place."""
+    rewriter, ops = _Backward(block, roots), list(block.ops)
+    list.clear(block.ops)
+    for op in ops:
+        new = None
+        if op.type in ("matmul", "scatter") and op.outputs[0].ndim == 2:
+            with entering(block.program, block=block, origin=op.origin, reads_latest=False):
+                new = rewriter.for_weight(op) if op.type == "matmul" else rewriter.for_table(op)
+        if new is None:
+            list.append(block.ops, op)
+        else:
+            take_over(new, op, 0)
+
+
+def _flip(matrix: Variable) -> Variable:
+    return TRANSPOSE(matrix, axes=(1, 0))
+
+
+def _positions(ids: Variable) -> Hashable:
+    """What is equal for ids that differ only in how often they were checked and transposed."""
+    axes = tuple(range(ids.ndim))
+    while op := made_by(ids, "transpose") or made_by(ids, "check_index"):
+        axes, ids = tuple(op.attrs["axes"][axis] for axis in axes) if "axes" in op.attrs else axes, op.operands[0]
+    return ids, axes
+
+
+def _if_finite(factor: Variable, short: Callable[[], Any], original: Callable[[], Any]) -> Variable:
+    largest = MAX(MAX(ABS(factor), axis=(1,), keepdims=False), axis=(0,), keepdims=False)
+    return cond(LESS(largest, as_value(math.inf, factor.dtype)), short, original)
+
+
+class _Backward:
+    def __init__(self, block: Block, roots: Iterable[Variable]) -> None:
+        self.uses = Counter([*(operand for op in block.ops for operand in op.operands), *roots])
+        self.totals: dict[Hashable, Variable] = {}
+
+    def by_id(self, gradient: Variable, table: Variable, ids: Variable) -> Variable:
+        """For each row of the table, the sum of the gradient's rows that have its id."""
+        width = gradient.shape[1]
+        key = (_unshaped(gradient), _positions(ids), table.shape[0])
+        if key not in self.totals:
+            zeros = spread(as_value(0, gradient.dtype), (table.shape[0], width))
+            self.totals[key] = SCATTER(
+                zeros, with_shape(_unshaped(gradient), (*ids.shape, width)), ids, accumulate=True
+            )
+        return self.totals[key]
+
+    def for_weight(self, op: Op) -> Variable | None:
+        """`rows.T @ gradient`, or `gradient.T @ rows` for a weight that is stored transposed."""
+        flip = made_by(op.operands[0], "transpose")
+        if flip is None or flip.attrs["axes"] != (1, 0):
+            return None
+        factors = [flip.operands[0], op.operands[1]]
+        side = next((i for i, factor in enumerate(factors) if _lookup(factor)), None)
+        if side is None or (found := _lookup(factors[side])) is None:
+            return None
+        (table, ids), shape = found, factors[side].shape
+        totals = self.by_id(factors[1 - side], table, ids)
+
+        def product(rows: Variable, gradient: Variable) -> Variable:
+            return MATMUL(_flip(gradient), rows) if side else MATMUL(_flip(rows), gradient)
+
+        return _if_finite(
+            table,
+            lambda: product(table, totals),
+            lambda: product(with_shape(GATHER(table, ids), shape), factors[1 - side]),
+        )
+
+    def for_table(self, op: Op) -> Variable | None:
+        """The rows of `gradient @ weight`, added up by id."""
+        if len(op.operands) != 3 or not op.attrs["accumulate"]:
+            return None
+        start, given, given_ids = op.operands
+        moved, axes = made_by(given, "transpose"), tuple(range(given.ndim))
+        rows, axes = (moved.operands[0], moved.attrs["axes"]) if moved else (given, axes)
+        product = made_by(_unshaped(rows), "matmul")
+        if product is None or product.outputs[0].ndim != 2 or not (is_zeros(start) and _is_small(start, given_ids)):
+            return None
+        if axes[-1] != rows.ndim - 1 or any(self.uses[value] > 1 for value in (given, rows, product.outputs[0])):
+            return None
+        gradient, weight = product.operands
+        ids = TRANSPOSE(given_ids, axes=tuple(map(axes.index, range(given_ids.ndim)))) if moved else given_ids
+        totals, flip = self.by_id(gradient, start, ids), made_by(weight, "transpose")
+        return _if_finite(
+            flip.operands[0] if flip else weight,
+            lambda: MATMUL(totals, weight),
+            lambda: SCATTER(start, with_shape(MATMUL(gradient, weight), rows.shape), ids, accumulate=True),
+        )
