@@ -22,11 +22,12 @@ from staticgraph.ops.reductions import SUM
 from staticgraph.ops.registry import OpDef
 from staticgraph.ops.views import CONCAT, TRANSPOSE, slice_axis, with_shape
 from staticgraph.passes.algebra import made_by
+from staticgraph.passes.dealing import Deal, deal, piece_count
 from staticgraph.passes.lowering import Step
 from staticgraph.passes.splitting import SUMMED, Split, agrees, attrs_of_part, shape_of_part, splits
 
 # Operands: `num_xs` values with one row per tile, then captures. Outputs: the tiles' results joined along `axes`,
-# then sums with one row per share. The `count` tiles are dealt evenly, in order, to `shares` threads.
+# then sums with one row per piece. `shares` deals the `count` tiles to threads, in pieces.
 TILES = OpDef("tiles", "control", has_many_outputs=True)
 
 _PLAIN_VIEWS = ("reshape", "transpose", "windows", "broadcast_to")
@@ -35,6 +36,7 @@ _SCAN_ROWS = 48
 _MAX_IMBALANCE = 0.1
 _MIN_FLOPS = 2_000_000
 _MAX_FLOAT32_TILES = 64  # in one running sum
+_FLOPS_PER_SPARE_BYTE = 400  # a spare piece has sums of its own, which must cost about a hundredth of a share
 _SEARCH_BUDGET = 20  # visits per op, which keeps the pass linear
 
 
@@ -50,10 +52,10 @@ class _Run:
         if self.admit(seed, split):
             self.grow_forward(seed)
             self.grow_backward()
+            self.drop_outer_reshapes()
 
     def admit(self, op: Op, split: Split) -> bool:
-        cut = [*zip(op.operands, split.operands), *zip(op.outputs, split.outputs), *(split.body or {}).items()]
-        units = math.gcd(self.units, *(v.shape[axis] for v, axis in cut if axis is not None and axis != SUMMED))
+        units = math.gcd(self.units, *_cut_sizes(op, split))
         if units < self.min_units or op in self.graph.taken:
             return False
         self.units, self.splits[op] = units, split
@@ -103,6 +105,15 @@ class _Run:
                     if operand.op:
                         heapq.heappush(queue, -graph.position[operand.op])
 
+    def drop_outer_reshapes(self) -> None:
+        """A reshape on the way in or out does no work, and may forbid cuts that suit all the other ops."""
+        for op in [op for op, split in self.splits.items() if op.type == "reshape" and split.outputs != (SUMMED,)]:
+            (output,), is_first = op.outputs, op.operands[0] not in self.axes
+            if is_first or not any(reader in self.splits for reader in self.graph.readers[output]):
+                del self.splits[op], self.axes[output]
+                self.later.update([] if is_first else [op])
+        self.units = math.gcd(*(size for op, split in self.splits.items() for size in _cut_sizes(op, split)))
+
     def tile_count(self, threads: int) -> int:
         """How many tiles are best, or 0 if the ops are better left whole."""
         rows: dict[Variable, None] = {}
@@ -110,7 +121,7 @@ class _Run:
         products = flops = 0
         for op, split in self.splits.items():
             if op.type == "scan":
-                flops = op.attrs["length"] * sum(_flops(inner) for inner in op.blocks[0].ops)
+                flops = _flops(op)
                 weights = sum(
                     _bytes(x) for x, axis in zip(op.operands, split.operands) if x is not None and axis is None
                 )
@@ -139,8 +150,17 @@ class _Run:
         count = min(exact, key=lambda n: (n % threads > 0, abs(math.log(n / best))), default=best)
         return count if count > 1 else 0
 
+    def dealt(self, count: int, threads: int) -> Deal:
+        sums = sum(_bytes(v) for v, axis in self.axes.items() if axis == SUMMED and self.is_output(v))
+        return deal(count, threads, sum(map(_flops, self.splits)) // (threads * _FLOPS_PER_SPARE_BYTE * (sums + 1)))
+
     def is_output(self, value: Variable) -> bool:
         return value in self.graph.results or any(reader not in self.splits for reader in self.graph.readers[value])
+
+
+def _cut_sizes(op: Op, split: Split) -> list[int]:
+    cut = [*zip(op.operands, split.operands), *zip(op.outputs, split.outputs), *(split.body or {}).items()]
+    return [value.shape[axis] for value, axis in cut if axis is not None and axis != SUMMED]
 
 
 def _bytes(value: Variable) -> int:
@@ -148,6 +168,8 @@ def _bytes(value: Variable) -> int:
 
 
 def _flops(op: Op) -> int:
+    if op.type == "scan":
+        return op.attrs["length"] * sum(map(_flops, op.blocks[0].ops))
     return op.outputs[0].size * (2 * op.operands[0].shape[-1] if op.type == "matmul" else 1)
 
 
@@ -199,9 +221,9 @@ def _replace(step: Step, run: _Run, seed: Op, count: int, threads: int) -> None:
     list.__setitem__(block.ops, slice(None), [op for op in graph.ops if op not in run.splits and op not in run.later])
     size, start = run.units // count, len(block.ops)
     with entering(step.program, origin=seed.origin, reads_latest=False):
-        results = _record_tiles(block, run, ops, outputs, 0, size, count, threads)
+        results = _record_tiles(block, run, ops, outputs, 0, size, run.dealt(count, threads))
         if count * size < run.units:
-            rest = _record_tiles(block, run, ops, outputs, count * size, run.units - count * size, 1, 1)
+            rest = _record_tiles(block, run, ops, outputs, count * size, run.units - count * size, deal(1, 1, 0))
             results = [
                 a + b if run.axes[y] == SUMMED else CONCAT(a, b, axis=run.axes[y])
                 for y, a, b in zip(outputs, results, rest)
@@ -220,10 +242,10 @@ def _to_front(rank: int, axis: int) -> tuple[int, ...]:
 
 
 def _record_tiles(
-    block: Block, run: _Run, ops: list[Op], outputs: list[Variable], first: int, size: int, count: int, shares: int
+    block: Block, run: _Run, ops: list[Op], outputs: list[Variable], first: int, size: int, shares: Deal
 ) -> list[Variable]:
-    """The outputs for `count` tiles of `size` units each, from unit `first` on."""
-    body, units = Block(block.program, block, is_loop=True), run.units
+    """The outputs for tiles of `size` units each, from unit `first` on."""
+    body, units, count = Block(block.program, block, is_loop=True), run.units, sum(map(sum, shares))
     reads = dict.fromkeys(
         (x, axis)
         for op in ops
@@ -245,13 +267,13 @@ def _record_tiles(
         parts.update(zip(zip(op.outputs, split.outputs), results))
     body.outputs = [parts[y, run.axes[y]] for y in outputs]
     num_ys = sum(run.axes[y] != SUMMED for y in outputs)
-    if count > _MAX_FLOAT32_TILES * shares:
+    if count > _MAX_FLOAT32_TILES * len(shares):
         with entering(block.program, block=body, origin=ops[0].origin):
             body.outputs[num_ys:] = [_widened(total) for total in body.outputs[num_ys:]]
     axes = tuple(run.axes[y] for y in outputs[:num_ys])
     attrs = {"count": count, "shares": shares, "num_xs": sum(axis is not None for _, axis in reads), "axes": axes}
     specs = [Spec(shape_of_part(y.shape, run.axes[y], units, size * count), y.dtype) for y in outputs[:num_ys]]
-    specs += [Spec((shares, *total.shape), total.dtype) for total in body.outputs[num_ys:]]
+    specs += [Spec((piece_count(shares), *total.shape), total.dtype) for total in body.outputs[num_ys:]]
     stacks = block.add_op(Op(TILES, operands, attrs, [body], ops[0].origin), specs)
     results = stacks[:num_ys]
     for y, stack in zip(outputs[num_ys:], stacks[num_ys:]):

@@ -33,6 +33,16 @@ def test_a_sound_program_runs_as_usual():
         run(lambda x: x[x.max().astype("int64") + 100])
 
 
+def test_a_kernel_with_as_many_arguments_as_can_be():
+    def sliced(x):
+        return [x[i] * x[i + 200] + x[i + 400] for i in range(170)]
+
+    with sg.program_guard(program := sg.Program()):
+        fetches = sliced(sg.data("x", [600, 4]))
+    x = np.arange(2400, dtype="float32").reshape(600, 4)
+    np.testing.assert_array_equal(sg.Executor().run(program, {"x": x}, fetches), sliced(x))
+
+
 @pytest.mark.parametrize("shift", [4, -4])
 @pytest.mark.parametrize("argument, fault", [(-2, "read outside"), (-1, "wrote outside")])
 @pytest.mark.parametrize("function", [lambda x: x + 1, lambda x: x[::-1, ::-1] + 1], ids=["consecutive", "gathered"])

@@ -12,6 +12,7 @@ from staticgraph.errors import InvalidValueError
 from staticgraph.executor.native import jit
 from staticgraph.executor.native.matmul import Product, packing, plan, plan_packing, plan_product, shapes, steps, tiles
 from staticgraph.executor.native.target import AARCH64, current_target
+from staticgraph.passes.dealing import piece_count
 
 WORD, POINTER = ctypes.c_int64, ctypes.c_void_p
 KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, POINTER, WORD, WORD, POINTER)
@@ -52,7 +53,7 @@ def run(routine, *words):
     scratch = guarded(-(-routine.scratch_bytes // 64) * 64 + 64, np.uint8)[64:]
     args = guarded(1 + len(words), np.int64)
     args[:] = [routine.descriptor.ctypes.data, *words]
-    for task in reversed(range(routine.tasks)):
+    for task in reversed(range(piece_count(routine.shares))):
         scratch[:] = 255
         assert KERNEL(routine.code.address)(args.ctypes.data, task, task + 1, scratch.ctypes.data) == 0
 
@@ -78,7 +79,7 @@ def check(rng, product, target, threads=1):
             b_address = buffer.ctypes.data
 
     routine = plan_product(product, target, threads)
-    assert 1 <= routine.tasks <= threads
+    assert 1 <= len(routine.shares) <= threads
     if product.epilogue:
         result, calls = np.zeros((math.prod(sizes) * m, n), product.dtype), []
 
@@ -229,8 +230,8 @@ def test_a_long_sum_is_taken_in_blocks():
 
 
 def test_only_large_products_use_threads():
-    assert plan_product(plain(12, 12, 16), current_target(), 4).tasks == 1
-    assert plan_product(plain(256, 256, 256), current_target(), 4).tasks == 4
+    assert len(plan_product(plain(12, 12, 16), current_target(), 4).shares) == 1
+    assert len(plan_product(plain(256, 256, 256), current_target(), 4).shares) == 4
 
 
 def test_a_batch_of_different_matrices_is_not_packed_ahead():

@@ -8,6 +8,7 @@ machine. A ratio is OpenBLAS's best time over ours: above 1, staticgraph is fast
 
 import argparse
 import ctypes
+import itertools
 import os
 import statistics
 import time
@@ -66,9 +67,9 @@ def generate_task_loop(target):
     fn = Function(target, VOID, [PTR, I64])
     words, repeats = fn.parameters
     kernel, args, scratch = (fn.word(words, index, PTR) for index in range(3))
-    task = fn.word(words, 3)
+    begin, end = fn.word(words, 3), fn.word(words, 4)
     with fn.loop(0, repeats):
-        fn.call(kernel, I32, args, task, task + 1, scratch)
+        fn.call(kernel, I32, args, begin, end, scratch)
     return fn
 
 
@@ -86,12 +87,12 @@ def aligned(count, dtype):
 
 
 def routine_loop(routine, words, pool):
-    """Each task repeats on a thread of its own."""
+    """Each share repeats on a thread of its own."""
     args = np.array([routine.descriptor.ctypes.data, *words], np.int64)
     code, loops = jit.load(generate_task_loop, current_target()), []
-    for task in range(routine.tasks):
+    for begin, end in itertools.pairwise([0, *itertools.accumulate(map(sum, routine.shares))]):
         scratch = aligned(routine.scratch_bytes + 1, np.uint8)
-        task_words = [routine.code.address, args.ctypes.data, scratch.ctypes.data, task]
+        task_words = [routine.code.address, args.ctypes.data, scratch.ctypes.data, begin, end]
         loops.append(native_loop(code, task_words, (routine, args, scratch)))
 
     def run(repeats):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,9 +21,11 @@ from staticgraph.executor.native.sorting import LONG_ROW, generate_argsort
 from staticgraph.executor.native.translate_control import Control, Moving
 from staticgraph.ir.graph import Origin
 from staticgraph.ir.value import Spec
+from staticgraph.passes.dealing import Deal, deal, piece_count
 
 Address = tuple[int, int]
 _WORK_PER_SHARE = 12_000  # vector instructions; with fewer, handing work to another core costs more than it saves
+_SHARES_PER_SPARE = 8  # how much longer than the least a share must be, for each piece that is set aside
 
 
 @dataclass(eq=False)
@@ -37,7 +40,7 @@ class Site:
     output: str
     depth: int
     flops: int = 0
-    shares: int = 1  # that one call is split over
+    pieces: int = 1  # that it is cut into for threads
     details: Any = field(default=None, repr=False)
 
 
@@ -96,38 +99,34 @@ class Assembler:
     # Kernels
 
     @contextmanager
-    def forked(self, shares: int, copies_registers: bool) -> Iterator[None]:
-        self.shares = max(self.shares, shares)
-        count = self.emit(ins.FORK, len(self.words) + 9, shares, 0)
+    def for_each_piece(self, site: int, shares: Deal, copies_registers: bool) -> Iterator[None]:
+        self.shares, self.sites[site].pieces = max(self.shares, len(shares)), piece_count(shares)
+        count = self.emit(ins.FORK, 0, 0)
         self.copied_counts += [count] * copies_registers
         skip = self.jump()
+        top = self.words[count - 1] = len(self.words)
+        self.emit(ins.CLAIM, len(shares), piece_count(shares))
+        self.emit(0, *itertools.accumulate(map(len, shares)), 0, *itertools.accumulate(itertools.chain(*shares)))
         yield
-        self.emit(ins.RETURN)
+        self.jump(top)
         self.land(skip)
 
-    def call(self, code: jit.Code, site: int, tasks: int, shares: int, arguments: Sequence[Address]) -> None:
-        assert len(arguments) <= machine.MAX_ARGUMENTS
+    def call(self, code: jit.Code, site: int, shares: Deal, arguments: Sequence[Address]) -> None:
         self.keep.append(code)
-        shares = self.sites[site].shares = max(1, min(shares, tasks))
-        words = [
-            ins.CALL,
-            code.address,
-            site,
-            tasks,
-            shares,
-            len(arguments),
-            *(word for pair in arguments for word in pair),
-        ]
-        if shares == 1:
-            self.emit(*words)
+        if len(shares) == 1:
+            self.emit_call(code.address, site, sum(shares[0]), arguments)
             return
-        with self.forked(shares, copies_registers=False):
-            self.emit(*words)
+        with self.for_each_piece(site, shares, copies_registers=False):
+            self.emit_call(code.address, site, 0, arguments)
 
-    def call_routine(self, routine: Routine, site: int, threads: int, arguments: Sequence[Address]) -> None:
+    def emit_call(self, address: int, site: int, tasks: int, arguments: Sequence[Address]) -> None:
+        assert len(arguments) <= machine.MAX_CALL_WORDS
+        self.emit(ins.CALL, address, site, tasks, len(arguments), *itertools.chain(*arguments))
+
+    def call_routine(self, routine: Routine, site: int, arguments: Sequence[Address]) -> None:
         self.keep.append(routine)
         self.scratch_bytes = max(self.scratch_bytes, routine.scratch_bytes)
-        self.call(routine.code, site, routine.tasks, threads, [(ins.ZERO, routine.descriptor.ctypes.data), *arguments])
+        self.call(routine.code, site, routine.shares, [(ins.ZERO, routine.descriptor.ctypes.data), *arguments])
 
     def loop(self, task: Task, site: int, threads: int) -> None:
         loop = task.loop
@@ -139,8 +138,8 @@ class Assembler:
             {i: (node.op, dict(node.attrs), node.origin) for i, node in loop.checks.items()},
         )
         tasks = -(-loop.extents[0] // kernel.lanes) if kernel.axis == 0 else loop.extents[0]
-        shares = 1 if task.node.op == "scatter" else min(threads, loop.work // _WORK_PER_SHARE)
-        self.call(jit.load(generate_loop, self.target, kernel), site, tasks, shares, _loop_arguments(loop))
+        shares = _dealt(tasks, loop.work, 1 if task.node.op == "scatter" else threads)
+        self.call(jit.load(generate_loop, self.target, kernel), site, shares, _loop_arguments(loop))
 
     def matmul(self, task: Task, site: int, threads: int) -> None:
         node = task.node
@@ -155,11 +154,11 @@ class Assembler:
             arguments += [(ins.ZERO, epilogue.address), *_loop_arguments(task.loop)]
         self.sites[site].flops = 2 * node.size * math.prod(size for size, _, _ in product.k) + _flops(task)
         self.sites[site].details = (product, task.loop and task.loop.kernel)
-        self.call_routine(self.routines[product, threads], site, threads, arguments)
+        self.call_routine(self.routines[product, threads], site, arguments)
 
     def pack(self, task: Task, site: int, threads: int) -> None:
         routine, offset = task.node.attrs
-        self.call_routine(routine, site, threads, [_element(task.node.sources[0], offset), task.node.buffer.address()])
+        self.call_routine(routine, site, [_element(task.node.sources[0], offset), task.node.buffer.address()])
 
     def argsort(self, task: Task, site: int, threads: int) -> None:
         node, (keys,), length = task.node, task.node.sources, task.node.attrs
@@ -169,7 +168,7 @@ class Assembler:
         else:
             self.scratch_bytes = max(self.scratch_bytes, 8 * length)
         code = jit.load(generate_argsort, self.target, keys.dtype.name, is_long)
-        self.call(code, site, keys.size // length, min(threads, 50 * keys.size // _WORK_PER_SHARE), arguments)
+        self.call(code, site, _dealt(keys.size // length, 50 * keys.size, threads), arguments)
 
     # Control flow
 
@@ -233,14 +232,12 @@ class Assembler:
         self.land(to_end)
 
     def tiles(self, control: Control, site: int) -> None:
-        count, shares = control.op.attrs["count"], control.op.attrs["shares"]
-        with self.forked(shares, copies_registers=True):
+        with self.for_each_piece(site, control.op.attrs["shares"], copies_registers=True):
             self.move(control.per_share, ins.SHARE)
-            first, stop = (self.set(next(self.registers), (ins.ZERO, start), ins.SHARE, count) for start in (0, count))
-            self.emit(ins.DIVIDE, first, shares, ins.DIVIDE, stop, shares)
+            self.move(control.per_piece, ins.PIECE)
             self.region(control.regions[0])
-            with self.counting(first, (stop, 0)):
-                self.move(control.moving, first)
+            with self.counting(ins.TASK, (ins.STOP, 0)):
+                self.move(control.moving, ins.TASK)
                 self.region(control.regions[1])
 
     def callback(self, control: Control, site: int) -> None:
@@ -258,6 +255,12 @@ _CONTROL: dict[str, Callable[..., None]] = {
     "cond": Assembler.cond, "scan": Assembler.scan, "while_loop": Assembler.while_loop, "tiles": Assembler.tiles,
     "callback": Assembler.callback,
 }  # fmt: skip
+
+
+def _dealt(tasks: int, work: int, threads: int) -> Deal:
+    assert tasks > 0
+    threads = max(1, min(threads, tasks, work // _WORK_PER_SHARE))
+    return deal(tasks, threads, work // (threads * _WORK_PER_SHARE * _SHARES_PER_SPARE))
 
 
 def _moved(buffer: Buffer, offset: int) -> Address:

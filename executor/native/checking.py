@@ -71,15 +71,14 @@ class _CheckingAssembler(Assembler):
         rereads = task.loop is None or any(node.accumulates for node in task.group.members)
         self.touched = [*((b, WRITE | READ * rereads) for b in task.writes), *((b, READ) for b in task.reads)]
         if hasattr(control, "regions"):
-            self.wholes.update((moving.pointer, moving.whole) for moving in [*control.moving, *control.per_share])
+            pointers = [*control.moving, *control.per_share, *control.per_piece]
+            self.wholes.update((moving.pointer, moving.whole) for moving in pointers)
             # The machine itself writes a loop's index, and Python a callback's results.
             written = control.outputs if task.node.op == "callback" else [control.index] if control.index else []
-            self.touched = [(buffer, WRITE) for buffer in written]
-            self.emit(ins.CALL, self.trampoline, site, 1, 1, *self.listed(self.described(site, None, [])))
+            for buffer in written:  # one by one, since a call has only so many arguments
+                self.touched = [(buffer, WRITE)]
+                self.emit_call(0, site, 1, [])
         return site
-
-    def listed(self, addresses: Sequence[Address]) -> list[int]:
-        return [len(addresses), *(word for address in addresses for word in address)]
 
     def tag(self, buffer: Buffer) -> int:
         while (outer := self.wholes.get(buffer, buffer.parent)) is not None and outer not in self.frames:
@@ -97,14 +96,13 @@ class _CheckingAssembler(Assembler):
         self.calls.append(_Call(site, kernel, len(arguments), ranges))
         return [(ins.ARENA, 0), (ins.ZERO, len(self.calls) - 1), *addresses, *arguments]
 
-    def call_routine(self, routine: Routine, site: int, threads: int, arguments: Sequence[Address]) -> None:
+    def call_routine(self, routine: Routine, site: int, arguments: Sequence[Address]) -> None:
         self.touched.append((Buffer(routine.descriptor.nbytes, None, ins.ZERO, routine.descriptor.ctypes.data), READ))
-        super().call_routine(routine, site, threads, arguments)
+        super().call_routine(routine, site, arguments)
 
-    def call(self, code: jit.Code, site: int, tasks: int, shares: int, arguments: Sequence[Address]) -> None:
-        start = len(self.words)
-        super().call(code, site, tasks, shares, self.described(site, _Kernel(code.address), arguments))
-        self.words[self.words.index(code.address, start)] = self.trampoline
+    def emit_call(self, address: int, site: int, tasks: int, arguments: Sequence[Address]) -> None:
+        described = self.described(site, _Kernel(address) if address else None, arguments)
+        super().emit_call(self.trampoline, site, tasks, described)
 
 
 class CheckingRunner(NativeRunner):

@@ -14,6 +14,8 @@ from staticgraph.executor.native.nodes import CHECKS, Buffer, Node
 from staticgraph.executor.native.target import Target
 from staticgraph.executor.native.vectorize import vectorize
 
+_LEAST_PREFETCHED = 1 << 13  # elements
+
 
 class Loop(NamedTuple):
     """A kernel with what one use of it needs."""
@@ -105,7 +107,7 @@ def _only_optimizes(group: Group) -> bool:
     return is_update and not any(node.op in CHECKS for node in group.members)
 
 
-def describe(group: Group, target: Target) -> Loop:
+def describe(group: Group, target: Target, threads: int) -> Loop:
     builder = _Builder(group)
     members = sorted(group.members.items(), key=lambda member: member[0].position)
     for access in members:  # in order, which keeps the recursion shallow
@@ -120,4 +122,5 @@ def describe(group: Group, target: Target) -> Loop:
         _only_optimizes(group),
     )
     kernel, sizes, work = vectorize(scalar, target)
+    kernel = kernel._replace(prefetches=threads > 1 and group.size >= _LEAST_PREFETCHED)
     return Loop(kernel, list(builder.arguments), (sizes[0], sizes[-1]), work, builder.checks)

@@ -31,6 +31,8 @@ _COMBINE = {
 }
 _MAX_KEPT_ROW = 4096
 _COSTLY = 10
+_ROWS_AHEAD = 2  # in an epilogue, whose block is a part of each row
+_BYTES_AHEAD = 2048
 _FLUSH_TO_ZERO = 1 << 15  # in x86's control register
 
 
@@ -311,6 +313,12 @@ class _Emitter:
         width = I32 if abs(step) * kernel.lanes < 2**27 else I64
         return pointer.offset(type, fn.vector(width, [lane * step for lane in range(kernel.lanes)]))
 
+    def prefetch(self, address: Val, type: Type, strides: tuple[int, ...]) -> None:
+        """Ask early for lines that will be written: each must first be taken from the cores that have read it."""
+        if strides[0] and strides[self.kernel.axis] == 1 and self.kernel.lanes > 1:
+            rows_ahead = address.offset(type, _ROWS_AHEAD * strides[0])
+            self.fn.prefetch(rows_ahead if self.kernel.is_epilogue else address.offset(I8, _BYTES_AHEAD), to_write=True)
+
     def read(self, type: Type, lanes: int, address: Val, mask: Val | None) -> Val:
         if type == I1:
             return self.fn.load(I8.times(lanes), address, mask).ne(0)
@@ -323,6 +331,8 @@ class _Emitter:
             type, lanes = self.type(store.value), self.kernel.lanes if store.strides[self.kernel.axis] else 1
             address = self.address(store.argument, type, store.strides, store.indices, point)
             mask, result = point.mask if lanes > 1 else None, result.splat(lanes)
+            if self.kernel.prefetches and not store.indices and type != I1:
+                self.prefetch(address, type, store.strides)
             if store.accumulates:
                 result = self.read(type, lanes, address, mask) + result
             self.fn.store(result.to(I8) if type == I1 else result, address, mask)

@@ -24,6 +24,7 @@ _MAX_RECOMPUTE_COST = 4
 _MAX_UNCACHED_RECOMPUTE_COST = 32
 _UNCACHED_BYTES = 64 << 10  # from which a value kept for a much later kernel has probably left the cache by then
 _MAX_ROW = 1 << 15  # beyond this a row is no longer in cache for a second pass
+_LEAST_REORDERED = 1024
 _MAX_POINTERS = MAX_ARGUMENTS - 6  # a call also passes two extents and, for an epilogue, four words of its matmul
 _SIBLINGS_TRIED = 4
 
@@ -139,6 +140,8 @@ class Group:
         if covers_once(layout, node.size):
             if self.inner and len(node.readers) > 1 and abs(layout.modes[-1][1]) != 1:
                 return False  # it is stored anyway, and that goes faster along rows than down columns
+            if node.inner and node.size >= _LEAST_REORDERED and abs(layout.modes[-1][1]) != 1:
+                return False  # reordering its result costs less than reordering each of its terms
             return not (node.inner and self.inner) and self.add(node, layout, node.inner)
         # Once per row: a reduction of that row, or something computed from one.
         inner = self.size // node.size

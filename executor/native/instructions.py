@@ -4,8 +4,8 @@ An address is two words, a register and a constant to add. Jump targets are word
 """
 
 RETURN = 0
-CALL = 1  # code, site, tasks, shares, count, then that many addresses: run this share's part of a kernel's tasks
-FORK = 2  # target, shares, registers: run from the target on each share, each on its own copy of that many registers
+CALL = 1  # code, site, tasks, count, then that many addresses: run a kernel's tasks; if 0, those of the claimed piece
+FORK = 2  # target, registers: run from the CLAIM at the target on each share, on its own copy of that many registers
 SET = 3  # register, address, other register, factor: register = address + other * factor
 LOAD = 4  # register, address, whether it is a bool and not an int64
 STORE = 5  # register, address
@@ -13,12 +13,15 @@ JUMP_IF_LESS = 6  # register, address, target
 FAIL = 7  # site, register with a number to report
 PYTHON = 8  # site: call back into Python
 POLL = 9  # let Python handle a pending signal, now and then
-DIVIDE = 10  # register, divisor
+# shares, pieces, the number of each share's first piece and then `pieces`, each piece's first task and then `tasks`:
+CLAIM = 10  # take a piece that no share has taken, or return
 
 # Registers. They are the first words of the arena, where Python can read them.
-ZERO, ARENA, SHARE, SITE = range(4)
-FIRST_FREE_REGISTER = 4
+ZERO, ARENA, SITE = range(3)
+SHARE, PIECE, TASK, STOP = range(3, 7)  # set by CLAIM, in a copy; the piece is the tasks from TASK up to STOP
+FIRST_FREE_REGISTER = 7
 
-# Each share's part of the arena starts with a report of how it failed; scratch for kernels follows.
-FAILED_SITE, FAILED_CHECK, FAILED_VALUE = range(3)
+# Each share's part of the arena starts with a report: how it failed, and how many of its pieces are taken.
+# Scratch for kernels follows.
+FAILED_PIECE, FAILED_SITE, FAILED_CHECK, FAILED_VALUE, TAKEN = range(5)
 REPORT_BYTES = 64

@@ -339,8 +339,8 @@ class Function:
         """Entry `index` of an array of 64-bit words, as an integer or a pointer."""
         return self.load(type, words.offset(I64, index))
 
-    def prefetch(self, pointer: Val, locality: int = 3) -> None:
-        self.call_named("llvm.prefetch.p0", VOID, pointer, *(self.const(I32, n) for n in (0, locality, 1)))
+    def prefetch(self, pointer: Val, locality: int = 3, to_write: bool = False) -> None:
+        self.call_named("llvm.prefetch.p0", VOID, pointer, *(self.const(I32, n) for n in (int(to_write), locality, 1)))
 
     # Control flow
 

@@ -42,6 +42,7 @@ class Kernel(NamedTuple):
     lanes: int = 1
     is_ragged: bool = False  # whether that loop may end in a part of a vector
     has_long_sums: bool = False  # too long for float32, so they are kept in float64
+    prefetches: bool = False  # whether other cores may hold the lines that it writes
 
     def __str__(self) -> str:
         loops = ", ".join(

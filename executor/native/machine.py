@@ -1,7 +1,8 @@
 """The three fixed native functions: the entry from Python, the interpreter of a plan, and a worker's loop.
 
 A fork posts a job in each worker's mailbox. The forking thread does the first share and then any that no worker
-has claimed yet, so a busy, sleeping or missing worker costs time but never changes a result.
+has claimed yet, so a busy, sleeping or missing worker costs time but never changes a result. A thread that has
+finished its share takes the pieces that its neighbours have not begun.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ TIMES, TIMES_WORDS, SITE_COUNT, MAX_EVENTS, HEADER_WORDS = range(8, 13)
 MAILBOX_WORDS = 16
 STATE, JOB_CODE, JOB_PLAN, JOB_START, JOB_REGISTERS, JOB_COPIED, JOB_STATUS, IS_ASLEEP, LOCK = range(9)
 IDLE, POSTED, CLAIMED, DONE = range(4)
-MAX_ARGUMENTS = 512
+MAX_ARGUMENTS = 512  # of a kernel
+MAX_CALL_WORDS = 2 * MAX_ARGUMENTS + 8  # the checking mode passes the buffers too
 
 _PYTHON_FUNCTIONS = (
     "PyList_GetItem", "PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", "PyObject_CallOneArg",
@@ -33,6 +35,7 @@ _SYSTEM_FUNCTIONS = (*_PYTHON_FUNCTIONS, "sched_yield", "clock_gettime")
 _DATA_POINTER_OFFSET = object.__basicsize__  # in a NumPy array, it follows the object's header
 _SPINS_BEFORE_SLEEP = 1 << 14
 _SPINS_BETWEEN_YIELDS = 1 << 7
+_NEIGHBOURS = 7  # that a thread offers to help; asking each costs a cache miss
 _POLL_NANOSECONDS = 20_000_000
 _THREAD, _ARRAYS, _LAST_POLL, _CALL_WORDS = range(4)  # what the entry keeps for the calling thread
 
@@ -61,6 +64,10 @@ def _peek(words: Val, index: int) -> Val:
 
 def _exchange(words: Val, index: int, value: int) -> Val:
     return words.fn.emit(I64, f"atomicrmw xchg {words.offset(I64, index)}, i64 {value} seq_cst")
+
+
+def _count(words: Val, index: int) -> Val:
+    return words.fn.emit(I64, f"atomicrmw add {words.offset(I64, index)}, i64 1 monotonic")
 
 
 def _release(words: Val, index: int, value: int) -> None:
@@ -158,22 +165,27 @@ class _Interpreter:
         self.fn = fn = Function(target, I32, [PTR, I64, PTR, I64, I64, PTR])
         self.plan, start, given, copied, self.share, self.caller = fn.parameters
         self.table = fn.word(self.plan, SYSTEM, PTR)
-        own = fn.word(given, ins.ARENA) + fn.word(self.plan, FIRST_SHARE) + fn.word(self.plan, SHARE_BYTES) * self.share
-        self.report = own.to(PTR)
+        self.arena = fn.word(given, ins.ARENA)
+        self.report = self.report_of(self.share)
         # A share's copy of the registers is at the end of its part of the arena.
-        private = (own + fn.word(self.plan, SHARE_BYTES) - copied * 8).to(PTR)
-        self.registers = copied.ne(0).select(private, given)
-        with fn.when(copied.ne(0)):
-            with fn.loop(0, copied) as i:
-                _put(private, i, fn.word(given, i))
-            _put(private, ins.SHARE, self.share)
+        private = self.report.offset(I8, fn.word(self.plan, SHARE_BYTES) - copied * 8)
+        self.has_copy = copied.ne(0)
+        self.registers = self.has_copy.select(private, given)
+        with fn.loop(0, copied) as i:
+            _put(private, i, fn.word(given, i))
+        self.piece, self.begin, self.end, self.finished_shares = (fn.cell(fn.const(I64, 0)) for _ in range(4))
         self.position, self.top = fn.cell(start), fn.label()
         fn.place(self.top)
         self.words = self.plan.offset(I64, self.position.get())
         self.code = self.word(0)
-        for emit in (self.call, self.fork, self.arithmetic, self.python):
+        for emit in (self.call, self.fork, self.claim, self.arithmetic, self.python):
             emit()
         fn.ret(0)
+
+    def report_of(self, share: Val) -> Val:
+        return (self.arena + self.fn.word(self.plan, FIRST_SHARE) + self.fn.word(self.plan, SHARE_BYTES) * share).to(
+            PTR
+        )
 
     def word(self, index: Val | int) -> Val:
         return self.fn.word(self.words, index)
@@ -192,22 +204,22 @@ class _Interpreter:
             self.fn.jump(self.top)
 
     def fail(self, site: Val, check: Val | int, value: Val) -> None:
-        for index, item in ((ins.FAILED_SITE, site + 1), (ins.FAILED_CHECK, check), (ins.FAILED_VALUE, value)):
+        for index, item in enumerate((self.piece.get(), site + 1, check, value), ins.FAILED_PIECE):
             _put(self.report, index, item)
         self.fn.ret(1)
 
     def call(self) -> None:
         fn = self.fn
-        with self.case(ins.CALL, 6):
-            site, tasks, shares, count = (self.word(i) for i in range(2, 6))
+        with self.case(ins.CALL, 5):
+            site, tasks, count = (self.word(i) for i in range(2, 5))
             self.position.set(self.position.get() + count * 2)
-            arguments, scratch = fn.stack(I64, MAX_ARGUMENTS), self.report.offset(I8, ins.REPORT_BYTES)
+            arguments, scratch = fn.stack(I64, MAX_CALL_WORDS), self.report.offset(I8, ins.REPORT_BYTES)
             with fn.loop(0, count) as i:
-                _put(arguments, i, self.address(i * 2 + 6))
+                _put(arguments, i, self.address(i * 2 + 5))
             begin, end, started = fn.cell(fn.const(I64, 0)), fn.cell(tasks), fn.cell(fn.const(I64, 0))
-            with fn.when(shares > 1):
-                begin.set(tasks * self.share / shares)
-                end.set(tasks * (self.share + 1) / shares)
+            with fn.when(tasks.eq(0)):
+                begin.set(self.begin.get())
+                end.set(self.end.get())
             times = fn.word(self.plan, TIMES)
             with fn.when(times.ne(0)):
                 started.set(_now(self.table))
@@ -233,8 +245,11 @@ class _Interpreter:
 
     def fork(self) -> None:
         fn = self.fn
-        with self.case(ins.FORK, 4):
-            start, shares, copied = (self.word(i) for i in (1, 2, 3))
+        with self.case(ins.FORK, 3):
+            start, copied = self.word(1), self.word(2)
+            shares = fn.word(self.plan, start + 1)
+            with fn.when(fn.word(self.plan, start + 2) > shares), fn.loop(0, shares) as share:
+                _put(self.report_of(share), ins.TAKEN, 0)
             pool, myself = fn.word(self.plan, POOL, PTR), Val(fn, PTR, f"@{Function.NAME}")
             status = fn.cell(fn.const(I32, 0))
 
@@ -272,6 +287,29 @@ class _Interpreter:
             with fn.when(status.get().ne(0)):
                 fn.ret(1)
 
+    def claim(self) -> None:
+        fn, finished = self.fn, self.finished_shares
+        with self.case(ins.CLAIM, 5):
+            shares, pieces = self.word(1), self.word(2)
+            self.position.set(self.position.get() + shares + pieces)
+            with fn.when(pieces.eq(shares)):  # no thread has a piece to spare, so none need ask
+                with fn.when(finished.get().ne(0)):
+                    fn.ret(0)
+                finished.set(1)
+                self.piece.set(self.share)
+            with fn.when(pieces > shares), fn.forever() as found:
+                with fn.when(finished.get().eq(shares) | (finished.get() > _NEIGHBOURS)):
+                    fn.ret(0)
+                owner = (self.share + finished.get()) % shares
+                self.piece.set(self.word(owner + 3) + _count(self.report_of(owner), ins.TAKEN))
+                fn.jump_if(self.piece.get() < self.word(owner + 4), found)
+                finished.set(finished.get() + 1)
+            self.begin.set(self.word(shares + self.piece.get() + 4))
+            self.end.set(self.word(shares + self.piece.get() + 5))
+            with fn.when(self.has_copy):
+                for index, item in enumerate((self.share, self.piece.get(), self.begin.get(), self.end.get())):
+                    _put(self.registers, ins.SHARE + index, item)
+
     def arithmetic(self) -> None:
         fn = self.fn
         with self.case(ins.SET, 6):
@@ -285,8 +323,6 @@ class _Interpreter:
                 _put(self.registers, self.word(1), fn.load(I8, self.address(2).to(PTR)).ne(0).to(I64))
             with fn.when(self.word(4).eq(0)):
                 _put(self.registers, self.word(1), fn.load(I64, self.address(2).to(PTR)))
-        with self.case(ins.DIVIDE, 3):
-            _put(self.registers, self.word(1), self.register(1) / self.word(2))
         with self.case(ins.FAIL, 3):
             self.fail(self.word(1), 0, self.register(2))
 

@@ -154,12 +154,10 @@ class NativeRunner:
         return fetches
 
     def failure(self, arena: np.ndarray) -> Exception:
-        """The error of the first share that failed."""
-        for share in range(self.shares):
-            start = self.first_share + share * self.share_bytes
-            site, check, value = arena[start : start + 24].view("int64").tolist()
-            if site:
-                break
+        """The error of the first piece that failed."""
+        starts = (self.first_share + share * self.share_bytes for share in range(self.shares))
+        reports = (arena[start:][: 8 * (ins.FAILED_VALUE + 1)].view("int64").tolist() for start in starts)
+        _, site, check, value = min(report for report in reports if report[ins.FAILED_SITE])
         details = self.kernels[site - 1].details
         if self.kernels[site - 1].kind == "scan":
             return CapacityExceeded(value, details)
@@ -179,7 +177,7 @@ class NativeRunner:
         def collect() -> None:
             nanoseconds, calls = times[:, 1 : 1 + 2 * count : 2], times[:, 2 : 1 + 2 * count : 2]
             timing.seconds[:] = (nanoseconds.max(0) / 1e9).tolist()
-            timing.calls[:] = [int(total) // site.shares for total, site in zip(calls.sum(0), self.kernels)]
+            timing.calls[:] = [int(total) // site.pieces for total, site in zip(calls.sum(0), self.kernels)]
             rows = [
                 (share, row[1 + 2 * count :][: 3 * row[0]].reshape(-1, 3).tolist()) for share, row in enumerate(times)
             ]

@@ -31,7 +31,7 @@ class Task:
 
     def __init__(self, group: Group, region: Region) -> None:
         self.group, self.node = group, group.anchor or group.root
-        self.loop: Loop | None = describe(group, region.target) if group.root.op in FUSIBLE else None
+        self.loop: Loop | None = describe(group, region.target, region.threads) if group.root.op in FUSIBLE else None
         inputs = [*group.loads, *group.sources]
         self.after = {node.task: None for node in inputs if node.task is not None}
         self.reads = {node.buffer: None for node in inputs if node.size}

@@ -18,6 +18,7 @@ from staticgraph.ir.dtypes import bool_, int64
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.control_ops import scan_parts
 from staticgraph.passes.algebra import made_by
+from staticgraph.passes.dealing import piece_count
 
 _TYPICAL_TRIPS = 16
 
@@ -41,6 +42,7 @@ class Control:
     temporaries: list[Buffer] = field(default_factory=list)
     moving: list[Moving] = field(default_factory=list)
     per_share: list[Moving] = field(default_factory=list)
+    per_piece: list[Moving] = field(default_factory=list)
     arguments: list[Buffer | None] = field(default_factory=list)  # the predicate, step count or callback operands
     index: Buffer | None = None
 
@@ -181,7 +183,8 @@ def _while_loop(region: Region, op: Op, operands: list[View]) -> list[View]:
 def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
     builder, (block,), num_xs, num_ys = _Builder(region, op), op.blocks, op.attrs["num_xs"], len(op.attrs["axes"])
     control, prologue = builder.control, builder.inner(1, threads=1)
-    inner = builder.inner(op.attrs["count"] // op.attrs["shares"], threads=1)
+    threads = len(op.attrs["shares"])
+    inner = builder.inner(op.attrs["count"] // threads, threads=1)
     arguments = [builder.rows(inner, view, x) for view, x in zip(operands[:num_xs], op.operands)]
     homes = list(map(builder.part_of_output, block.outputs, op.outputs, op.attrs["axes"], control.outputs))
     for y, home in zip(block.outputs, homes):
@@ -196,9 +199,9 @@ def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
         else:
             inner.results.append(inner.write(in_one_nest(inner, [views[y]], layouts.cuts(place))[0], buffer, place))
     uses = Counter([*(operand for inner_op in block.ops for operand in inner_op.operands), *block.outputs])
-    once = op.attrs["count"] == op.attrs["shares"]
+    once = op.attrs["count"] == piece_count(op.attrs["shares"])
     for total, whole in zip(block.outputs[num_ys:], control.outputs[num_ys:]):
-        buffer, terms = builder.row_of_output(inner, total, whole, control.per_share), _terms(total, uses)
+        buffer, terms = builder.row_of_output(inner, total, whole, control.per_piece), _terms(total, uses)
         if once and len(terms) == 1:
             inner.deliver(views[total], buffer)
             continue
@@ -208,7 +211,7 @@ def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
     result = builder.done()
     inner.frame.parent = inner.pointer(inner.frame.size)
     control.per_share.append(
-        Moving(inner.frame.parent, builder.temporary(inner.frame.size * op.attrs["shares"]), inner.frame.size)
+        Moving(inner.frame.parent, builder.temporary(inner.frame.size * threads), inner.frame.size)
     )
     control.temporaries[-1].origin = inner.frame.origin
     return result

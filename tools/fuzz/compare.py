@@ -12,6 +12,7 @@ import staticgraph as sg
 from fuzz.inputs import Eager, Recorded
 from fuzz.rounding import Reference
 from fuzz.script import Settings
+from staticgraph.passes.dealing import MAX_SPARES, deal
 
 __all__ = ["VARIANTS", "Mismatch", "Settings", "check"]
 
@@ -113,7 +114,7 @@ def _runnable(target):
 
 
 def _most_tiles(run, threads):
-    count = min(run.units, threads + run.units % 7)
+    count = min(run.units, threads + run.units % 11)
     return count if count > 1 else 0
 
 
@@ -122,11 +123,17 @@ def _splitting_everything():
     """Small programs then take the paths that only large ones do, at a fraction of the cost."""
     with (
         mock.patch("staticgraph.executor.native.assembler._WORK_PER_SHARE", 1),
-        mock.patch("staticgraph.executor.native.fusion._UNCACHED_BYTES", 64),
+        mock.patch.multiple("staticgraph.executor.native.fusion", _UNCACHED_BYTES=64, _LEAST_REORDERED=16),
+        mock.patch("staticgraph.passes.lookups._MOVING_COST", 0),
         mock.patch.multiple(
             "staticgraph.executor.native.translate", _MIN_CHUNKED=1, _MAX_CHUNKS=3, _MIN_PADDED_BY_BORDERS=1
         ),
-        mock.patch("staticgraph.passes.tiling._Run.tile_count", _most_tiles),
+        mock.patch.multiple("staticgraph.executor.native.matmul.sharing", _LEAST_SHARE=16, _MAX_CUTTING_COST=1),
+        mock.patch.multiple(
+            "staticgraph.passes.tiling._Run",
+            tile_count=_most_tiles,
+            dealt=lambda run, count, threads: deal(count, threads, MAX_SPARES),
+        ),
     ):
         yield
 
@@ -138,7 +145,7 @@ def _natively(case, settings, counts):
         seen = case.observe(executor)
         plan = executor.prepare(case.program, case.inputs.feeds, [y.name for y in case.fetches], None)[2]
     sites = plan.runner.kernels
-    features = {f"with {site.kind}" for site in sites} | {"on several threads" for site in sites if site.shares > 1}
+    features = {f"with {site.kind}" for site in sites} | {"on several threads" for site in sites if site.pieces > 1}
     counts.update(features | {f"on {chosen['STATICGRAPH_TARGET']}"}, kernels=len(sites))
     counts["with memory checked"] += settings.is_checked
     return seen

@@ -70,10 +70,10 @@ def plan_product(product: Product, target: Target, threads: int) -> Routine:
     """The routine that computes `product` on up to `threads` threads."""
     planner = _Planner(product, target, may_turn=True)
     tile = (planner.row_unit if planner.turned else 1, planner.column_unit)
-    tasks = share(planner.work, threads, tile, planner.lanes, planner.task)
+    shares = share(planner.work, threads, tile, planner.lanes, planner.task)
     if product.epilogue:
-        tasks = [redirect(steps, C, NULL) for steps in tasks]
-    return assemble(tasks, (2, 1, 3) if planner.turned else (1, 2, 3), target, planner.scratch_bytes)
+        shares = [[redirect(steps, C, NULL) for steps in pieces] for pieces in shares]
+    return assemble(shares, (2, 1, 3) if planner.turned else (1, 2, 3), target, planner.scratch_bytes)
 
 
 def plan_packing(product: Product, target: Target, threads: int) -> tuple[Routine, int] | None:
@@ -89,8 +89,8 @@ def plan_packing(product: Product, target: Target, threads: int) -> tuple[Routin
     (columns,), column_bytes = work.columns, total(work.terms) * planner.itemsize
     # Packing moves about as much as a product with this many rows computes.
     copying = work._replace(rows=(Axis(8, 0, 0, 0),), columns=(columns._replace(c=column_bytes),))
-    tasks = share(copying, threads, (1, planner.panel), planner.lanes, planner.pack_b)
-    return assemble(tasks, (0, 1, 2), target, 0), round_up(columns.size, planner.panel) * column_bytes
+    shares = share(copying, threads, (1, planner.panel), planner.lanes, planner.pack_b)
+    return assemble(shares, (0, 1, 2), target, 0), round_up(columns.size, planner.panel) * column_bytes
 
 
 class _Planner:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from staticgraph.executor.native import jit
+from staticgraph.passes.dealing import Deal
 
 
 class Product(NamedTuple):
@@ -37,5 +38,5 @@ class Routine(NamedTuple):
     code: jit.Code
     descriptor: np.ndarray
     keep: object  # what the descriptor points into
-    tasks: int
+    shares: Deal  # of one task to a piece
     scratch_bytes: int

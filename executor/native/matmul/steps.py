@@ -72,8 +72,9 @@ def redirect(steps: Steps, pointer: int, source: int, offset: int = 0) -> Steps:
     ]
 
 
-def assemble(tasks: Sequence[Steps], operands: Sequence[int], target: Target, scratch_bytes: int) -> Routine:
-    """Lay the tasks out as one table. `operands` says which words of args are A, B and C; EXTRA is args itself."""
+def assemble(shares: list[list[Steps]], operands: Sequence[int], target: Target, scratch_bytes: int) -> Routine:
+    """Lay the pieces out as one table. `operands` says which words of args are A, B and C; EXTRA is args itself."""
+    tasks = [steps for pieces in shares for steps in pieces]
     entry, walker = jit.load(generate_entry, target), jit.load(generate_walker, target)
     words = [*operands, *[0] * (2 * len(tasks))]
     placed: dict[int, int] = {}
@@ -95,7 +96,9 @@ def assemble(tasks: Sequence[Steps], operands: Sequence[int], target: Target, sc
     for index, steps in enumerate(tasks):
         call = (steps[0].code, steps[0].table) if steps == [Step(steps[0].code, steps[0].table)] else (None, steps)
         link(len(operands) + 2 * index, *call)
-    return Routine(entry, np.array(words, np.int64), codes, len(tasks), scratch_bytes)
+    return Routine(
+        entry, np.array(words, np.int64), codes, tuple((1,) * len(pieces) for pieces in shares), scratch_bytes
+    )
 
 
 def new_kernel(target: Target) -> Function:
