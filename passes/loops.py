@@ -84,6 +84,8 @@ def _trim(op: Op, needed: set[Variable]) -> None:
 def _hoist_product_sums(op: Op, block: Block, needed: set[Variable]) -> list[Op]:
     """Turn `total += a.T @ b` at each step into one product of the stacked operands after the loop.
 
+    The term may also be `(b.T @ a).T`, as it is for a weight that the body transposes.
+
     Returns the ops to put after the scan, if there was such a sum.
     """
     (body,) = op.blocks
@@ -106,13 +108,14 @@ def _hoist_product_sums(op: Op, block: Block, needed: set[Variable]) -> list[Op]
         if op.outputs[i] not in needed or addition is None or uses[total] != 1 or uses[result] != 1:
             continue
         first, term = addition.operands
-        product: Any = (
-            made_by(term, "matmul") if first is total and term.shape == total.shape and term.ndim == 2 else None
-        )
-        flip = product and made_by(product.operands[0], "transpose")
-        if not flip or uses[term] != 1:
+        if first is not total or term.shape != total.shape or term.ndim != 2 or uses[term] != 1:
             continue
-        a, b = flip.operands[0], product.operands[1]
+        turned = made_by(term, "transpose")
+        product = made_by(turned.operands[0] if turned else term, "matmul")
+        flip = product and made_by(product.operands[0], "transpose")
+        if not flip or uses[product.outputs[0]] != 1:
+            continue
+        a, b = (product.operands[1], flip.operands[0]) if turned else (flip.operands[0], product.operands[1])
         if length * (a.size + b.size) > _MAX_STACKED_PER_SUM * max(total.size, 1 << 16):
             continue
         with entering(block.program, block=block, origin=product.origin, reads_latest=False):

@@ -119,6 +119,46 @@ def test_operands_in_two_memory_orders():
         np.testing.assert_allclose(got, expected, rtol=1e-12)
 
 
+@pytest.mark.parametrize("target", ["host", "sse2"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+@pytest.mark.parametrize("shape", [(2, 64, 32), (3, 37, 53), (1, 300, 9)])
+def test_arrays_that_lie_across_a_kernel_are_transposed_in_blocks(shape, dtype, target, monkeypatch):
+    if current_target().is_x86:
+        monkeypatch.setenv("STATICGRAPH_TARGET", target)
+    monkeypatch.setenv("STATICGRAPH_CHECK_MEMORY", "1")
+    x = np.random.default_rng(0).integers(-9, 9, shape).astype(dtype)
+
+    def build(x, y):
+        z = x * y.swapaxes(1, 2)
+        return [z, (z + 1).swapaxes(1, 2), (x @ y + 2).swapaxes(1, 2)]
+
+    y = (x + 3).swapaxes(1, 2).copy()
+    results, runner = planned(build, {"x": x, "y": y}, threads=2)
+    for got, expected in zip(results, build(x, y), strict=True):
+        np.testing.assert_array_equal(got, expected)
+    assert any(site.details[0].is_blocked for site in runner.kernels if site.kind == "loop")
+
+
+@pytest.mark.parametrize("layer", [sg.nn.LSTM, sg.nn.GRU])
+def test_a_recurrent_layer_sums_its_weight_gradient_after_the_loop(layer):
+    def build(x):
+        return [grad for _, grad in sg.append_backward(layer(5, 7)(x)[0].sum())]
+
+    _, runner = planned(build, {"x": np.ones((3, 6, 5), "float32")})
+    assert sum(site.kind == "matmul" and site.depth > 0 for site in runner.kernels) == 2  # forward and backward
+
+
+def test_a_fed_residual_does_not_undo_channels_last():
+    def build(x):
+        for _ in range(4):
+            x = x + sg.tanh(sg.nn.Conv1D(32, 32, 3, padding=1)(x))
+        return [x.sum()]
+
+    _, runner = planned(build, {"x": np.ones((1, 32, 128), "float32")}, threads=1)
+    kernels = [item for site in runner.kernels for item in site.details or () if hasattr(item, "is_blocked")]
+    assert sum(kernel.is_blocked for kernel in kernels) <= 2
+
+
 @pytest.mark.parametrize("rows", [9000, 8191])
 def test_long_reductions_down_columns(rows):
     x = np.random.default_rng(0).standard_normal((rows, 33))

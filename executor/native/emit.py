@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from staticgraph.executor.native.blocks import BLOCK_ROWS, Block
 from staticgraph.executor.native.fusion import cost_of
 from staticgraph.executor.native.llvm import F64, I1, I8, I32, I64, PTR, VOID, Cell, Function, Type, Val
-from staticgraph.executor.native.loop_ir import Kernel, Store, Value, dependencies
+from staticgraph.executor.native.loop_ir import Kernel, Store, Value, dependencies, is_crosswise
 from staticgraph.executor.native.maths import POINTWISE, element_type
 from staticgraph.executor.native.nodes import REDUCTIONS, RUNNING
 from staticgraph.executor.native.target import Target
@@ -111,6 +112,12 @@ class _Emitter:
         for i, mask in enumerate(self.masks):
             if mask < 1 << level and not self.stages[i]:
                 self.compute(i, point)
+        if level == outer - 2 and self.kernel.is_blocked:
+            start, stop = self.bounds.get(level, (0, self.kernel.sizes[level]))
+            with self.fn.loop(start, stop, BLOCK_ROWS, at_least_once=True) as first:
+                rows = self.fn.intrinsic("smin", stop - first, self.fn.const(I64, BLOCK_ROWS))
+                self.loop(point.inside(first, None), lambda corner: self.one_block(point, corner, rows))
+            return
         if level < outer:
             self.loop(point, self.outer_loops)
             return
@@ -118,6 +125,31 @@ class _Emitter:
         if len(self.kernel.sizes) > outer:
             self.passes(point, [store for store, per_row in zip(self.kernel.stores, is_per_row) if not per_row])
         self.store_all([store for store, per_row in zip(self.kernel.stores, is_per_row) if per_row], point)
+
+    def one_block(self, outside: _Point, corner: _Point, rows: Val) -> None:
+        """A few steps of the second last loop, at one step of the last."""
+        fn, kernel, axis, (first, column) = self.fn, self.kernel, self.kernel.axis, corner.indices[-2:]
+
+        def block(access: Value | Store, i: int) -> Block | None:
+            if not is_crosswise(access, self.values[i].dtype, axis - 1, axis):
+                return None
+            start = self.pointers[access.argument].offset(self.type(i), self.position(access.strides, corner))
+            return Block(self.type(i).times(kernel.lanes), start, access.strides[axis], rows, corner.mask)
+
+        loads = {i: found for i, value in enumerate(self.values) if (found := block(value, i))}
+        stores = {store: found for store in kernel.stores if (found := block(store, store.value))}
+        for source in loads.values():
+            source.fill()
+        with fn.loop(0, rows, at_least_once=True) as row:
+            point = outside.inside(row + first, None).inside(column, corner.mask)
+            point.known.update((i, fn.load(source.vector, source.row(row))) for i, source in loads.items())
+            for i in range(len(self.values)):
+                self.compute(i, point)
+            for store, results in stores.items():
+                fn.store(point.known[store.value].splat(kernel.lanes), results.row(row))
+            self.store_all([store for store in kernel.stores if store not in stores], point)
+        for store, results in stores.items():
+            results.flush(store.accumulates)
 
     def passes(self, point: _Point, stores: list[Store]) -> None:
         """The passes over the inner loops. Each finishes the reductions that the one before made possible."""

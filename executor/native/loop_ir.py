@@ -42,6 +42,7 @@ class Kernel(NamedTuple):
     lanes: int = 1
     is_ragged: bool = False  # whether that loop may end in a part of a vector
     has_long_sums: bool = False  # too long for float32, so they are kept in float64
+    is_blocked: bool = False  # whether the last two loops go by blocks, in which some arrays are transposed
     prefetches: bool = False  # whether other cores may hold the lines that it writes
 
     def __str__(self) -> str:
@@ -61,6 +62,12 @@ class Kernel(NamedTuple):
 
 def loops_of(strides: tuple[int, ...]) -> int:
     return sum(1 << i for i, stride in enumerate(strides) if stride)
+
+
+def is_crosswise(access: Value | Store, dtype: str, across: int, axis: int) -> bool:
+    """Whether it is a plain access that is contiguous along the loop `across`, and not along the vectors' `axis`."""
+    is_plain = access.op == "load" if isinstance(access, Value) else not access.indices
+    return is_plain and dtype != "bool" and access.strides[across] == 1 and access.strides[axis] not in (0, 1)
 
 
 def dependencies(kernel: Kernel) -> list[int]:

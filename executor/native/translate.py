@@ -38,19 +38,17 @@ def translate(region: Region, block: Block, views: dict[Variable, View]) -> None
             views[first] = (_pointwise if kind == "pointwise" else RULES[op.type])(region, op, operands)
 
 
-def _memory_order(views: Sequence[View], shape: Sequence[int]) -> list[int] | None:
+def _memory_order(views: Sequence[View], shape: Sequence[int], follows_inputs: bool = True) -> list[int] | None:
     """The axes from slowest to fastest in the memory of a full-size operand, unless that is the usual order."""
-    chosen = None
-    for view in views:
+    for view in sorted(views, key=lambda view: (view.node.op == "input") != follows_inputs):
         if view.node.op == "iota" or any(stride == 0 for _, stride in view.layout.modes):
             continue
         axes = layouts.split(view.layout, shape)
-        if axes is not None and (chosen is None or view.node.op == "input"):
+        if axes is not None:
             finest = {axis: min(abs(stride) for _, stride in modes) for axis, modes in enumerate(axes) if modes}
             chosen = sorted(finest, key=finest.__getitem__, reverse=True)
-    if chosen is None or chosen == sorted(chosen):
-        return None
-    return [axis for axis in range(len(shape)) if shape[axis] == 1] + chosen
+            return None if chosen == sorted(chosen) else [a for a, size in enumerate(shape) if size == 1] + chosen
+    return None
 
 
 def _restored(node: Node, shape: Sequence[int], order: Sequence[int]) -> View:
@@ -92,7 +90,10 @@ def _pointwise(region: Region, op: Op, operands: list[View]) -> View:
     (output,) = op.outputs
     shape = output.shape
     views = [_spread(region, view, x.shape, shape) for view, x in zip(operands, op.operands)]
-    order = _memory_order(views, shape) if any(len(v.layout.modes) > 1 for v in views) and len(shape) > 1 else None
+    # State is updated as it is stored, but a fed image that is added to a convolution's result takes that one's order.
+    follows_inputs = len(shape) < 3 or op.origin.role == "optimize"
+    is_reordered = len(shape) > 1 and any(len(view.layout.modes) > 1 for view in views)
+    order = _memory_order(views, shape, follows_inputs) if is_reordered else None
     if order is not None:  # so that, say, a channels-last image stays channels-last
         views = [region.look(view, permuting(shape, order)) for view in views]
     views = [_made_contiguous(region, view) for view in views]

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
 
 from staticgraph.executor.native.fusion import cost_of
-from staticgraph.executor.native.loop_ir import Kernel, dependencies, loops_of
+from staticgraph.executor.native.loop_ir import Kernel, dependencies, is_crosswise, loops_of
 from staticgraph.executor.native.nodes import REDUCTIONS, RUNNING
 from staticgraph.executor.native.target import Target
+from staticgraph.executor.native.transposing import run_length
 
 MAX_UNROLLED_STEPS = 4
 _MAX_FLOAT32_TERMS = 256  # in one running sum
 _ALWAYS_MASKED_SIZE = 1024  # up to which one masked kernel serves every size, where masks are cheap
 _GATHER_COST, _SCATTER_COST = 0.8, 2  # per lane
+_LEAST_ACROSS = 8
+_LEAST_BLOCKED = 2048  # elements; transposing takes long code, which a small kernel would not repay
+_MAX_TRANSPOSED = 8  # arrays, for the same reason
 
 
 @functools.lru_cache(1024)
@@ -43,7 +48,8 @@ def vectorize(kernel: Kernel, target: Target) -> tuple[Kernel, tuple[int, ...], 
     if len(sizes) > outer and lanes == native and is_contiguous and not (is_short and is_total):
         lanes = _widened(kernel, masks, sizes[axis], native)
 
-    order = [*(i for i in range(last) if i != axis), axis, *range(last, len(sizes))]
+    across = _crosswise_loop(kernel, axis) if lanes >= min(native, run_length(target, 4)) else []
+    order = [*(i for i in range(last) if i not in (axis, *across)), *across, axis, *range(last, len(sizes))]
 
     def ordered(items: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(items[i] for i in order) if items else ()
@@ -55,10 +61,26 @@ def vectorize(kernel: Kernel, target: Target) -> tuple[Kernel, tuple[int, ...], 
         stores=tuple(store._replace(strides=ordered(store.strides)) for store in kernel.stores),
         axis=last - 1,
         lanes=lanes,
+        is_blocked=bool(across),
         is_ragged=is_short or sizes[axis] % lanes != 0,
         has_long_sums=math.prod(sizes[outer:]) // (lanes if axis >= outer else 1) > _MAX_FLOAT32_TERMS,
     )
     return kernel, ordered(sizes), int(work)
+
+
+def _crosswise_loop(kernel: Kernel, axis: int) -> list[int]:
+    """The loop, if any, along which the most arrays lie that vectors along `axis` would have to gather or scatter."""
+    if len(kernel.sizes) > kernel.outer or any(store.indices for store in kernel.stores):
+        return []
+    accesses = [(v, v.dtype) for v in kernel.values] + [(s, kernel.values[s.value].dtype) for s in kernel.stores]
+    counts = Counter(
+        loop
+        for loop, size in enumerate(kernel.sizes)
+        for access, dtype in accesses
+        if size >= _LEAST_ACROSS and is_crosswise(access, dtype, loop, axis)
+    )
+    is_large = math.prod(kernel.sizes) >= _LEAST_BLOCKED
+    return [loop for loop, count in counts.most_common(1) if is_large and count <= _MAX_TRANSPOSED]
 
 
 def _choices(kernel: Kernel, masks: list[int], native: int) -> Iterable[tuple[int, int]]:

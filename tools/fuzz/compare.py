@@ -124,6 +124,7 @@ def _splitting_everything():
     with (
         mock.patch("staticgraph.executor.native.assembler._WORK_PER_SHARE", 1),
         mock.patch.multiple("staticgraph.executor.native.fusion", _UNCACHED_BYTES=64, _LEAST_REORDERED=16),
+        mock.patch("staticgraph.executor.native.vectorize._LEAST_BLOCKED", 1),
         mock.patch("staticgraph.passes.lookups._MOVING_COST", 0),
         mock.patch.multiple(
             "staticgraph.executor.native.translate", _MIN_CHUNKED=1, _MAX_CHUNKS=3, _MIN_PADDED_BY_BORDERS=1

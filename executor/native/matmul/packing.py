@@ -8,6 +8,7 @@ from staticgraph.executor.native import jit
 from staticgraph.executor.native.llvm import F32, F64, I8, I64, Function, Val
 from staticgraph.executor.native.matmul.steps import NULL, A, C, Step, new_kernel
 from staticgraph.executor.native.target import Target
+from staticgraph.executor.native.transposing import run_length, runs_to_vectors
 
 
 class PackTable(NamedTuple):
@@ -39,7 +40,7 @@ def packing_step(target: Target, itemsize: int, source: int, table: PackTable) -
     offsets = [
         min(lane, last) * table.source_column for last in (lanes, (table.columns - 1) % lanes) for lane in range(lanes)
     ]
-    piece = min(target.vector_bytes, 32) // itemsize
+    piece = run_length(target, itemsize)
     in_pieces = table.source_term == itemsize and table.depth >= piece
     code = jit.load(generate_transpose, target, itemsize, piece if in_pieces else 1)
     return Step(code, (*table, *offsets), (source, C, NULL, NULL))
@@ -99,37 +100,7 @@ def generate_transpose(target: Target, itemsize: int, piece: int) -> Function:
             old = group.offset(I8, term * table.source_term)
             pieces = [fn.load(element.times(piece), old.offset(I8, fn.word(offsets, lane))) for lane in range(lanes)]
             new = panel.offset(element, first).offset(I8, term * table.panel_term)
-            for row in transpose_squares([_join(pieces[index::piece]) for index in range(piece)], itemsize):
+            for row in runs_to_vectors(pieces):
                 fn.store(row, new)
                 new = new.offset(I8, table.panel_term)
     return fn
-
-
-def _join(parts: list[Val]) -> Val:
-    if len(parts) == 1:
-        return parts[0]
-    low, high = _join(parts[: len(parts) // 2]), _join(parts[len(parts) // 2 :])
-    if low.type.lanes == 1:
-        pair = low.splat(2)
-        return low.fn.emit(pair.type, f"insertelement {pair}, {high}, i64 1")
-    return low.shuffle(high, range(2 * low.type.lanes))
-
-
-def transpose_squares(rows: list[Val], itemsize: int) -> list[Val]:
-    """Transpose each of the squares that lie side by side in these rows, with one cheap shuffle a row a stage."""
-    lanes, short = rows[0].type.lanes, min(len(rows), 16 // itemsize)
-    span = short // 2
-    while span:  # interleave within 128 bits
-        low = [lane - lane % short + lane % short // 2 + lane % 2 * lanes for lane in range(lanes)]
-        rows = _exchange(rows, span, low, [lane + short // 2 for lane in low])
-        span //= 2
-    if len(rows) > short:  # then swap 128-bit halves
-        low = [lane + lanes - short if lane & short else lane for lane in range(lanes)]
-        rows = _exchange(rows, short, low, [lane + short for lane in low])
-    return rows
-
-
-def _exchange(rows: list[Val], span: int, low: list[int], high: list[int]) -> list[Val]:
-    return [
-        rows[index & ~span].shuffle(rows[index | span], high if index & span else low) for index in range(len(rows))
-    ]

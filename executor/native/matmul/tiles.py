@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from staticgraph.executor.native.llvm import F32, F64, I8, Cell, Function, Val
-from staticgraph.executor.native.matmul.packing import transpose_squares
 from staticgraph.executor.native.matmul.shapes import row_pieces
 from staticgraph.executor.native.matmul.steps import Table, new_kernel, opaque, walk
 from staticgraph.executor.native.target import Target
+from staticgraph.executor.native.transposing import vectors_to_runs
 
 CACHE_LINE = 64
 
@@ -121,17 +121,15 @@ def _store_turned(sums: list[list[Val]], c_row: Val, stride: Val, last_lanes: Va
     fn, vector = c_row.fn, sums[0][0].type
     itemsize, done = vector.bits // 8, fn.label()
     for index, column in enumerate(zip(*sums)):
-        squares, start = {}, 0
+        runs, start = {}, 0
         for piece in row_pieces(len(sums), vector.lanes * itemsize, itemsize):
-            squares[start] = transpose_squares(list(column[start : start + piece]), itemsize)
+            runs[start] = vectors_to_runs(list(column[start : start + piece]))
             start += piece
         for lane in range(vector.lanes):
             if last_lanes is not None and index == len(sums[0]) - 1 and lane:
                 fn.jump_if(last_lanes.eq(lane), done)
-            for start, rows in squares.items():
-                row, first = rows[lane % len(rows)], lane - lane % len(rows)
-                part = row.shuffle(row, range(first, first + len(rows))) if len(rows) > 1 else row.lane(lane)
-                place = c_row.offset(vector, start)
+            for start, parts in runs.items():
+                part, place = next(parts), c_row.offset(vector, start)
                 fn.store(part + fn.load(part.type, place) if accumulate else part, place)
             c_row = c_row.offset(I8, stride)
     fn.place(done)
