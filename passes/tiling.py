@@ -20,20 +20,22 @@ from staticgraph.ir.value import Spec
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.reductions import SUM
 from staticgraph.ops.registry import OpDef
-from staticgraph.ops.views import CONCAT, TRANSPOSE, slice_axis, with_shape
+from staticgraph.ops.views import TRANSPOSE, slice_axis, with_shape
 from staticgraph.passes.algebra import made_by
 from staticgraph.passes.dealing import Deal, deal, piece_count
 from staticgraph.passes.lowering import Step
 from staticgraph.passes.splitting import SUMMED, Split, agrees, attrs_of_part, shape_of_part, splits
 
-# Operands: `num_xs` values with one row per tile, then captures. Outputs: the tiles' results joined along `axes`,
-# then sums with one row per piece. `shares` deals the `count` tiles to threads, in pieces.
+# A second body is for a shorter last tile. Operands: `num_xs` values with one row per whole tile, as many for the
+# short one if there is one, then captures. Outputs: the tiles' results joined along `axes`, then sums with one row per
+# piece. `shares` deals the tiles to threads, in pieces.
 TILES = OpDef("tiles", "control", has_many_outputs=True)
 
 _PLAIN_VIEWS = ("reshape", "transpose", "windows", "broadcast_to")
 _TILE_BYTES = 1 << 20  # of activations, so that those alive together fit a second-level cache
 _SCAN_ROWS = 48
-_MAX_IMBALANCE = 0.1
+_SHORT_TILE_COST = 0.05  # of time that is worth losing in each step, to have only one body to compile
+_MAX_SEARCH = 64  # counts of tiles to try on each side of the best
 _MIN_FLOPS = 2_000_000
 _MAX_FLOAT32_TILES = 64  # in one running sum
 _FLOPS_PER_SPARE_BYTE = 400  # a spare piece has sums of its own, which must cost about a hundredth of a share
@@ -126,9 +128,7 @@ class _Run:
                     _bytes(x) for x, axis in zip(op.operands, split.operands) if x is not None and axis is None
                 )
                 if flops >= _MIN_FLOPS and weights <= _TILE_BYTES and self.units >= 2 * threads:
-                    count = self.count_near(self.units // _SCAN_ROWS, threads)
-                    # A step on a few rows costs about as much as one on many, so a few left over cost dearly.
-                    return count if count and (self.units % count == 0 or self.units >= _SCAN_ROWS) else 0
+                    return self.count_near(self.units // _SCAN_ROWS, threads)
             elif op.type == "matmul":
                 products, flops = products + 1, flops + _flops(op)
                 for value, axis in zip([*op.operands, *op.outputs], [*split.operands, *split.outputs]):
@@ -144,15 +144,23 @@ class _Run:
 
     def count_near(self, wanted: int, threads: int) -> int:
         best = threads * max(1, wanted // threads)
-        # Rows left over need a second body, so a count near the best that leaves none is better still.
-        near = range(max(threads, best // 2), min(2 * best, self.units) + 1)
-        exact = [n for n in near if self.units % n == 0 and -n % threads <= n * _MAX_IMBALANCE]
-        count = min(exact, key=lambda n: (n % threads > 0, abs(math.log(n / best))), default=best)
+        near = range(max(threads, best // 2, best - _MAX_SEARCH), min(2 * best, best + _MAX_SEARCH, self.units) + 1)
+
+        def cost(size: int) -> float:
+            """The rows of the busiest thread, and a little more for a second body and for an unwanted size."""
+            count, missing = -(-self.units // size), -self.units % size
+            shares = [pieces[0] * size for pieces in deal(count, threads, 0)]
+            shares[-1] -= missing
+            return max(shares) * (1 + _SHORT_TILE_COST * (missing > 0) + abs(math.log(count / best)) / 50)
+
+        count = -(-self.units // min(sorted({-(-self.units // n) for n in near}), key=cost, default=1))
         return count if count > 1 else 0
 
     def dealt(self, count: int, threads: int) -> Deal:
         sums = sum(_bytes(v) for v, axis in self.axes.items() if axis == SUMMED and self.is_output(v))
-        return deal(count, threads, sum(map(_flops, self.splits)) // (threads * _FLOPS_PER_SPARE_BYTE * (sums + 1)))
+        return deal(
+            count, min(threads, count), sum(map(_flops, self.splits)) // (threads * _FLOPS_PER_SPARE_BYTE * (sums + 1))
+        )
 
     def is_output(self, value: Variable) -> bool:
         return value in self.graph.results or any(reader not in self.splits for reader in self.graph.readers[value])
@@ -219,15 +227,9 @@ def _replace(step: Step, run: _Run, seed: Op, count: int, threads: int) -> None:
     outputs = [y for op in ops if op not in views for y in op.outputs if y in needed]
     outputs.sort(key=lambda value: run.axes[value] == SUMMED)
     list.__setitem__(block.ops, slice(None), [op for op in graph.ops if op not in run.splits and op not in run.later])
-    size, start = run.units // count, len(block.ops)
+    start = len(block.ops)
     with entering(step.program, origin=seed.origin, reads_latest=False):
-        results = _record_tiles(block, run, ops, outputs, 0, size, run.dealt(count, threads))
-        if count * size < run.units:
-            rest = _record_tiles(block, run, ops, outputs, count * size, run.units - count * size, deal(1, 1, 0))
-            results = [
-                a + b if run.axes[y] == SUMMED else CONCAT(a, b, axis=run.axes[y])
-                for y, a, b in zip(outputs, results, rest)
-            ]
+        results = _record_tiles(block, run, ops, outputs, -(-run.units // count), threads)
     graph.taken.update(block.ops[start:])
     new = dict(zip(outputs, results))
     for op in (op for op in graph.ops if op in run.later or op in views):
@@ -242,44 +244,45 @@ def _to_front(rank: int, axis: int) -> tuple[int, ...]:
 
 
 def _record_tiles(
-    block: Block, run: _Run, ops: list[Op], outputs: list[Variable], first: int, size: int, shares: Deal
-) -> list[Variable]:
-    """The outputs for tiles of `size` units each, from unit `first` on."""
-    body, units, count = Block(block.program, block, is_loop=True), run.units, sum(map(sum, shares))
-    reads = dict.fromkeys(
-        (x, axis)
-        for op in ops
-        for x, axis in zip(op.operands, run.splits[op].operands)
-        if x is not None and x not in run.axes
-    )
-    operands, parts = [], {}
-    for x, axis in sorted(reads, key=lambda read: read[1] is None):
-        shape = shape_of_part(x.shape, axis, units, size)
-        parts[x, axis] = body.add_argument(Spec(shape, x.dtype))
-        if axis is not None:
-            x = slice_axis(x, axis, x.shape[axis] // units * first, shape[axis] * count)
-            x = TRANSPOSE(with_shape(x, (*shape[:axis], count, *shape[axis:])), axes=_to_front(len(shape) + 1, axis))
-        operands.append(x)
-    for op in ops:
-        split = run.splits[op]
-        inputs = [None if x is None else parts[x, axis] for x, axis in zip(op.operands, split.operands)]
-        results = _copy_op(op, inputs, split.outputs, split.body, body, units, size)
-        parts.update(zip(zip(op.outputs, split.outputs), results))
-    body.outputs = [parts[y, run.axes[y]] for y in outputs]
-    num_ys = sum(run.axes[y] != SUMMED for y in outputs)
-    if count > _MAX_FLOAT32_TILES * len(shares):
+    block: Block, run: _Run, ops: list[Op], outputs: list[Variable], size: int, threads: int
+) -> list[Any]:
+    """The outputs, from tiles of `size` units and perhaps a shorter last one."""
+    units, (count, rest) = run.units, divmod(run.units, size)
+    pairs = (pair for op in ops for pair in zip(op.operands, run.splits[op].operands))
+    reads = dict.fromkeys((x, axis) for x, axis in pairs if x is not None and x not in run.axes)
+    cut, whole = [(x, a) for x, a in reads if a is not None], [(x, a) for x, a in reads if a is None]
+    shares, num_ys = run.dealt(count + (rest > 0), threads), sum(run.axes[y] != SUMMED for y in outputs)
+    bodies = [_body(block, run, ops, [*cut, *whole], outputs, part) for part in (size, rest) if part]
+    for body in bodies if count > _MAX_FLOAT32_TILES * threads else ():
         with entering(block.program, block=body, origin=ops[0].origin):
             body.outputs[num_ys:] = [_widened(total) for total in body.outputs[num_ys:]]
-    axes = tuple(run.axes[y] for y in outputs[:num_ys])
-    attrs = {"count": count, "shares": shares, "num_xs": sum(axis is not None for _, axis in reads), "axes": axes}
-    specs = [Spec(shape_of_part(y.shape, run.axes[y], units, size * count), y.dtype) for y in outputs[:num_ys]]
-    specs += [Spec((piece_count(shares), *total.shape), total.dtype) for total in body.outputs[num_ys:]]
-    stacks = block.add_op(Op(TILES, operands, attrs, [body], ops[0].origin), specs)
+    stacked, last = [], []
+    for x, axis in cut:
+        shape = shape_of_part(x.shape, axis, units, size)
+        tiles = with_shape(slice_axis(x, axis, 0, shape[axis] * count), (*shape[:axis], count, *shape[axis:]))
+        stacked.append(TRANSPOSE(tiles, axes=_to_front(len(shape) + 1, axis)))
+        last += [slice_axis(x, axis, shape[axis] * count, x.shape[axis] // units * rest)] if rest else []
+    attrs = {"shares": shares, "num_xs": len(cut), "axes": tuple(run.axes[y] for y in outputs[:num_ys])}
+    specs = [y.spec for y in outputs[:num_ys]]
+    specs += [Spec((piece_count(shares), *total.shape), total.dtype) for total in bodies[0].outputs[num_ys:]]
+    stacks = block.add_op(Op(TILES, [*stacked, *last, *(x for x, _ in whole)], attrs, bodies, ops[0].origin), specs)
     results = stacks[:num_ys]
     for y, stack in zip(outputs[num_ys:], stacks[num_ys:]):
         with entering(block.program, origin=y.op.origin):
             results.append(as_value(SUM(stack, axis=(0,), keepdims=False), y.dtype))
     return results
+
+
+def _body(parent: Block, run: _Run, ops: list[Op], reads: list[Any], outputs: list[Variable], size: int) -> Block:
+    body = Block(parent.program, parent, is_loop=True)
+    parts = {(x, a): body.add_argument(Spec(shape_of_part(x.shape, a, run.units, size), x.dtype)) for x, a in reads}
+    for op in ops:
+        split = run.splits[op]
+        inputs = [None if x is None else parts[x, axis] for x, axis in zip(op.operands, split.operands)]
+        results = _copy_op(op, inputs, split.outputs, split.body, body, run.units, size)
+        parts.update(zip(zip(op.outputs, split.outputs), results))
+    body.outputs = [parts[y, run.axes[y]] for y in outputs]
+    return body
 
 
 def _widened(total: Variable) -> Variable:

@@ -193,13 +193,16 @@ class Assembler:
         self.land(test)
         self.emit(ins.JUMP_IF_LESS, counter, *stop, top)
 
-    def cond(self, control: Control, site: int) -> None:
-        to_false = self.emit(ins.JUMP_IF_LESS, self.load(control.arguments[0], is_bool=True), ins.ZERO, 1, 0)
-        self.region(control.regions[0])
+    def either(self, register: int, bound: int, if_reached: Region, if_less: Region) -> None:
+        to_less = self.emit(ins.JUMP_IF_LESS, register, ins.ZERO, bound, 0)
+        self.region(if_reached)
         to_end = self.jump()
-        self.land(to_false)
-        self.region(control.regions[1])
+        self.land(to_less)
+        self.region(if_less)
         self.land(to_end)
+
+    def cond(self, control: Control, site: int) -> None:
+        self.either(self.load(control.arguments[0], is_bool=True), 1, *control.regions)
 
     def scan(self, control: Control, site: int) -> None:
         assert control.index is not None
@@ -232,13 +235,17 @@ class Assembler:
         self.land(to_end)
 
     def tiles(self, control: Control, site: int) -> None:
-        with self.for_each_piece(site, control.op.attrs["shares"], copies_registers=True):
+        shares, (prologue, body, *short) = control.op.attrs["shares"], control.regions
+        with self.for_each_piece(site, shares, copies_registers=True):
             self.move(control.per_share, ins.SHARE)
             self.move(control.per_piece, ins.PIECE)
-            self.region(control.regions[0])
+            self.region(prologue)
             with self.counting(ins.TASK, (ins.STOP, 0)):
                 self.move(control.moving, ins.TASK)
-                self.region(control.regions[1])
+                if short:
+                    self.either(ins.TASK, sum(map(sum, shares)) - 1, short[0], body)
+                else:
+                    self.region(body)
 
     def callback(self, control: Control, site: int) -> None:
         inputs = [buffer and buffer.address() for buffer in control.arguments]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staticgraph.executor.native import layout as layouts
-from staticgraph.executor.native.layout import Layout, layout_of
+from staticgraph.executor.native.layout import layout_of
 from staticgraph.executor.native.nodes import GENERATED, Buffer, Node, View
 from staticgraph.executor.native.region import Region
 from staticgraph.executor.native.schedule import finish
@@ -98,13 +98,6 @@ class _Builder:
         pointers.append(Moving(inner.pointer(size), whole, size))
         return pointers[-1].pointer
 
-    def part_of_output(self, y: Variable, joined: Variable, axis: int, whole: Buffer) -> tuple[Buffer, Layout]:
-        """Where the current tile's result lies in the array that joins them all along `axis`."""
-        stride = math.prod(y.shape[axis:]) * y.dtype.itemsize
-        pointer = self.control.regions[-1].pointer(whole.size - stride * (self.op.attrs["count"] - 1))
-        self.control.moving.append(Moving(pointer, whole, stride))
-        return pointer, layouts.region(joined.shape, (0,) * y.ndim, (1,) * y.ndim, y.shape)
-
     def run(self, inner: Region, block: Block, arguments: Sequence[View]) -> dict[Variable, View]:
         views = dict(zip(block.inputs, arguments, strict=True))
         translate(inner, block, views)
@@ -181,16 +174,53 @@ def _while_loop(region: Region, op: Op, operands: list[View]) -> list[View]:
 
 
 def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
-    builder, (block,), num_xs, num_ys = _Builder(region, op), op.blocks, op.attrs["num_xs"], len(op.attrs["axes"])
-    control, prologue = builder.control, builder.inner(1, threads=1)
-    threads = len(op.attrs["shares"])
-    inner = builder.inner(op.attrs["count"] // threads, threads=1)
-    arguments = [builder.rows(inner, view, x) for view, x in zip(operands[:num_xs], op.operands)]
-    homes = list(map(builder.part_of_output, block.outputs, op.outputs, op.attrs["axes"], control.outputs))
-    for y, home in zip(block.outputs, homes):
-        if len(home[1].modes) > 1 and y.op is not None and y.op.type == "scan":
-            inner.homes[y] = home
-    views = builder.run(inner, block, arguments + [inner.import_view(view) for view in operands[num_xs:]])
+    builder, shares, num_xs = _Builder(region, op), op.attrs["shares"], op.attrs["num_xs"]
+    control, prologue, count = builder.control, builder.inner(1, threads=1), sum(map(sum, shares))
+    num_ys, frames = len(op.attrs["axes"]), []
+    totals = op.blocks[0].outputs[num_ys:]
+    sums = [builder.row_of_output(prologue, y, b, control.per_piece) for y, b in zip(totals, control.outputs[num_ys:])]
+    running: dict[Buffer, Variable] = {}
+    for is_short, block in enumerate(op.blocks):
+        inner = builder.inner(count // len(shares), threads=1)
+        if is_short:
+            arguments = [inner.import_view(view) for view in operands[num_xs : 2 * num_xs]]
+        else:
+            arguments = [builder.rows(inner, view, x) for view, x in zip(operands[:num_xs], op.operands)]
+        arguments += [inner.import_view(view) for view in operands[len(op.blocks) * num_xs :]]
+        views = _tile_results(builder, block, arguments, count - len(op.blocks) + is_short)
+        uses = Counter([*(operand for inner_op in block.ops for operand in inner_op.operands), *block.outputs])
+        for total, buffer in zip(block.outputs[num_ys:], sums):
+            terms = _terms(total, uses)
+            if count == piece_count(shares) and len(terms) == 1:
+                inner.deliver(views[total], buffer)
+                continue
+            running[buffer] = total
+            for term in terms:
+                _accumulate(inner, views[term], buffer, is_only_use=uses[term] == 1 and made_by(term, "matmul"))
+        frames.append(inner.frame)
+    prologue.results += [prologue.write(prologue.literal(0, y.dtype, y.size), buffer) for buffer, y in running.items()]
+    result, largest = builder.done(), max(frames, key=lambda frame: frame.size)
+    own = prologue.pointer(largest.size)
+    for frame in frames:
+        frame.parent = own
+    control.per_share.append(Moving(own, builder.temporary(own.size * len(shares)), own.size))
+    control.temporaries[-1].origin = largest.origin
+    return result
+
+
+def _tile_results(builder: _Builder, block: Block, arguments: list[View], last_index: int) -> dict[Variable, View]:
+    """Translate a tile's body, so that its rows of each result land in the array that joins all the tiles'."""
+    op, control, homes = builder.op, builder.control, []
+    inner = control.regions[-1]
+    for y, usual, joined, axis, whole in zip(
+        block.outputs, op.blocks[0].outputs, op.outputs, op.attrs["axes"], control.outputs
+    ):
+        stride = math.prod(usual.shape[axis:]) * y.dtype.itemsize
+        control.moving.append(Moving(pointer := inner.pointer(whole.size - stride * last_index), whole, stride))
+        homes.append((pointer, place := layouts.region(joined.shape, (0,) * y.ndim, (1,) * y.ndim, y.shape)))
+        if len(place.modes) > 1 and y.op is not None and y.op.type == "scan":
+            inner.homes[y] = homes[-1]
+    views = builder.run(inner, block, arguments)
     for y, (buffer, place) in zip(block.outputs, homes):
         if y in inner.homes:
             inner.results.append(views[y].node)
@@ -198,23 +228,7 @@ def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
             inner.deliver(views[y], buffer)
         else:
             inner.results.append(inner.write(in_one_nest(inner, [views[y]], layouts.cuts(place))[0], buffer, place))
-    uses = Counter([*(operand for inner_op in block.ops for operand in inner_op.operands), *block.outputs])
-    once = op.attrs["count"] == piece_count(op.attrs["shares"])
-    for total, whole in zip(block.outputs[num_ys:], control.outputs[num_ys:]):
-        buffer, terms = builder.row_of_output(inner, total, whole, control.per_piece), _terms(total, uses)
-        if once and len(terms) == 1:
-            inner.deliver(views[total], buffer)
-            continue
-        prologue.results.append(prologue.write(prologue.literal(0, total.dtype, total.size), buffer))
-        for term in terms:
-            _accumulate(inner, views[term], buffer, is_only_use=uses[term] == 1 and made_by(term, "matmul"))
-    result = builder.done()
-    inner.frame.parent = inner.pointer(inner.frame.size)
-    control.per_share.append(
-        Moving(inner.frame.parent, builder.temporary(inner.frame.size * threads), inner.frame.size)
-    )
-    control.temporaries[-1].origin = inner.frame.origin
-    return result
+    return views
 
 
 def _terms(total: Variable, uses: Counter[Variable]) -> list[Variable]:

@@ -133,7 +133,7 @@ def _splitting_everything():
         mock.patch.multiple(
             "staticgraph.passes.tiling._Run",
             tile_count=_most_tiles,
-            dealt=lambda run, count, threads: deal(count, threads, MAX_SPARES),
+            dealt=lambda run, count, threads: deal(count, min(count, threads), MAX_SPARES),
         ),
     ):
         yield
