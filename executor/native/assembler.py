@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from staticgraph.executor.native import instructions as ins
@@ -144,8 +145,6 @@ class Assembler:
     def matmul(self, task: Task, site: int, threads: int) -> None:
         node = task.node
         product = node.attrs.product._replace(accumulate=node.accumulates, epilogue=task.loop is not None)
-        if (product, threads) not in self.routines:
-            self.routines[product, threads] = plan_product(product, self.target, threads)
         arguments = [_element(source, offset) for source, offset in zip(node.sources, node.attrs.offsets)]
         if task.loop is None:
             arguments.append(node.buffer.address())
@@ -154,7 +153,17 @@ class Assembler:
             arguments += [(ins.ZERO, epilogue.address), *_loop_arguments(task.loop)]
         self.sites[site].flops = 2 * node.size * math.prod(size for size, _, _ in product.k) + _flops(task)
         self.sites[site].details = (product, task.loop and task.loop.kernel)
-        self.call_routine(self.routines[product, threads], site, arguments)
+
+        def multiply(accumulate: bool) -> None:
+            key = (product._replace(accumulate=accumulate), threads)
+            if key not in self.routines:
+                self.routines[key] = plan_product(key[0], self.target, threads)
+            self.call_routine(self.routines[key], site, arguments)
+
+        if node.attrs.starts_sum:
+            self.branch(ins.START, (ins.TILE, 0), partial(multiply, True), partial(multiply, False))
+        else:
+            multiply(node.accumulates)
 
     def pack(self, task: Task, site: int, threads: int) -> None:
         routine, offset = task.node.attrs
@@ -193,16 +202,17 @@ class Assembler:
         self.land(test)
         self.emit(ins.JUMP_IF_LESS, counter, *stop, top)
 
-    def either(self, register: int, bound: int, if_reached: Region, if_less: Region) -> None:
-        to_less = self.emit(ins.JUMP_IF_LESS, register, ins.ZERO, bound, 0)
-        self.region(if_reached)
+    def branch(self, register: int, bound: Address, if_less: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        to_less = self.emit(ins.JUMP_IF_LESS, register, *bound, 0)
+        otherwise()
         to_end = self.jump()
         self.land(to_less)
-        self.region(if_less)
+        if_less()
         self.land(to_end)
 
     def cond(self, control: Control, site: int) -> None:
-        self.either(self.load(control.arguments[0], is_bool=True), 1, *control.regions)
+        if_true, if_false = (partial(self.region, region) for region in control.regions)
+        self.branch(self.load(control.arguments[0], is_bool=True), (ins.ZERO, 1), if_false, if_true)
 
     def scan(self, control: Control, site: int) -> None:
         assert control.index is not None
@@ -235,17 +245,20 @@ class Assembler:
         self.land(to_end)
 
     def tiles(self, control: Control, site: int) -> None:
-        shares, (prologue, body, *short) = control.op.attrs["shares"], control.regions
+        shares, (prologue, body, *short) = (
+            control.op.attrs["shares"],
+            (partial(self.region, r) for r in control.regions),
+        )
         with self.for_each_piece(site, shares, copies_registers=True):
             self.move(control.per_share, ins.SHARE)
             self.move(control.per_piece, ins.PIECE)
-            self.region(prologue)
-            with self.counting(ins.TASK, (ins.STOP, 0)):
-                self.move(control.moving, ins.TASK)
+            prologue()
+            with self.counting(self.set(ins.TILE, (ins.START, 0)), (ins.STOP, 0)):
+                self.move(control.moving, ins.TILE)
                 if short:
-                    self.either(ins.TASK, sum(map(sum, shares)) - 1, short[0], body)
+                    self.branch(ins.TILE, (ins.ZERO, sum(map(sum, shares)) - 1), body, *short)
                 else:
-                    self.region(body)
+                    body()
 
     def callback(self, control: Control, site: int) -> None:
         inputs = [buffer and buffer.address() for buffer in control.arguments]

@@ -18,8 +18,9 @@ CLAIM = 10  # take a piece that no share has taken, or return
 
 # Registers. They are the first words of the arena, where Python can read them.
 ZERO, ARENA, SITE = range(3)
-SHARE, PIECE, TASK, STOP = range(3, 7)  # set by CLAIM, in a copy; the piece is the tasks from TASK up to STOP
-FIRST_FREE_REGISTER = 7
+SHARE, PIECE, START, STOP = range(3, 7)  # set by CLAIM, in a copy; the piece is the tasks from START up to STOP
+TILE = 7
+FIRST_FREE_REGISTER = 8
 
 # Each share's part of the arena starts with a report: how it failed, and how many of its pieces are taken.
 # Scratch for kernels follows.

@@ -179,7 +179,7 @@ def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
     num_ys, frames = len(op.attrs["axes"]), []
     totals = op.blocks[0].outputs[num_ys:]
     sums = [builder.row_of_output(prologue, y, b, control.per_piece) for y, b in zip(totals, control.outputs[num_ys:])]
-    running: dict[Buffer, Variable] = {}
+    zeroed: dict[Buffer, Variable] = {}
     for is_short, block in enumerate(op.blocks):
         inner = builder.inner(count // len(shares), threads=1)
         if is_short:
@@ -194,11 +194,13 @@ def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
             if count == piece_count(shares) and len(terms) == 1:
                 inner.deliver(views[total], buffer)
                 continue
-            running[buffer] = total
-            for term in terms:
-                _accumulate(inner, views[term], buffer, is_only_use=uses[term] == 1 and made_by(term, "matmul"))
+            nodes = [_accumulate(inner, views[t], buffer, uses[t] == 1 and made_by(t, "matmul")) for t in terms]
+            if len(nodes) == 1 and nodes[0].op == "matmul":
+                nodes[0].attrs = nodes[0].attrs._replace(starts_sum=True)
+            else:
+                zeroed[buffer] = total
         frames.append(inner.frame)
-    prologue.results += [prologue.write(prologue.literal(0, y.dtype, y.size), buffer) for buffer, y in running.items()]
+    prologue.results += [prologue.write(prologue.literal(0, y.dtype, y.size), buffer) for buffer, y in zeroed.items()]
     result, largest = builder.done(), max(frames, key=lambda frame: frame.size)
     own = prologue.pointer(largest.size)
     for frame in frames:
@@ -244,7 +246,7 @@ def _terms(total: Variable, uses: Counter[Variable]) -> list[Variable]:
     return terms
 
 
-def _accumulate(inner: Region, view: View, buffer: Buffer, is_only_use: Any) -> None:
+def _accumulate(inner: Region, view: View, buffer: Buffer, is_only_use: Any) -> Node:
     node = view.node
     if not is_only_use or node.op in GENERATED:
         node = inner.write(view, buffer)
@@ -253,6 +255,7 @@ def _accumulate(inner: Region, view: View, buffer: Buffer, is_only_use: Any) -> 
         node.origin = view.node.origin
     node.buffer, node.place, node.accumulates = buffer, layouts.identity(node.size), True
     inner.results.append(node)
+    return node
 
 
 def _callback(region: Region, op: Op, operands: list[View]) -> list[View]:

@@ -20,6 +20,7 @@ class Multiplication(NamedTuple):
 
     product: Product
     offsets: tuple[int, int]
+    starts_sum: bool = False  # in the first tile of a piece it overwrites what it otherwise adds to
 
 
 def _shared(a: list[Mode], b: list[Mode]) -> list[tuple[int, int, int]] | None:
