@@ -54,6 +54,7 @@ MISTAKES = [
     ("einsum", ValueError, lambda x: sg.einsum("ii", x)),
     ("einsum", ValueError, lambda x: sg.einsum("ij->k", x)),
     ("arange", ValueError, lambda x: sg.arange(0, 3, 0)),
+    ("arange", ValueError, lambda x: sg.arange(2**31 - 1, 2**31 + 1, dtype="int32")),
     ("zeros", MemoryError, lambda x: z([2**31, 2**31])),
     ("softmax", IndexError, lambda x: sg.softmax(x, 2)),
     ("gelu", ValueError, lambda x: sg.gelu(x, "fast")),

@@ -1,6 +1,7 @@
 """Faults that the random programs found, each shrunk to a few ops."""
 
 import numpy as np
+import pytest
 from fuzz.compare import Settings, check
 
 import staticgraph as sg
@@ -28,3 +29,13 @@ def test_a_gradient_summed_over_a_dynamic_dim_of_one_keeps_negative_zeros(backen
         w, x = sg.data("w", [1]), sg.data("x", [None])
         grads = sg.gradients(w * x, w)
     assert np.signbit(sg.Executor(backend).run(main, {"w": [1.0], "x": [-0.0]}, grads)[0]).all()
+
+
+@pytest.mark.parametrize("shape", [[3, 4], [None, None]])
+def test_a_diagonals_gradient_keeps_negative_zeros_whatever_dims_are_known(backend, shape):
+    main = sg.Program()
+    with sg.program_guard(main, sg.Program()):
+        x = sg.data("x", shape)
+        grads = sg.gradients(sg.diagonal(x, 1) * -0.0, x)
+    (grad,) = sg.Executor(backend).run(main, {"x": np.ones((3, 4))}, grads)
+    np.testing.assert_array_equal(np.signbit(grad), np.eye(3, 4, 1))

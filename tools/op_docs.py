@@ -23,7 +23,7 @@ FAMILIES = {
     "Reductions": ("reductions", "statistics", "cumulative"),
     "Products": ("products", "contraction"),
     "Activations": ("activations",),
-    "Layers": ("normalization", "attention", "convolution", "pooling"),
+    "Layers": ("normalization", "attention", "dropout", "convolution", "pooling"),
     "Losses": ("losses",),
     "Control flow": ("control",),
 }

@@ -4,12 +4,13 @@ from staticgraph.ops import collective as _collective
 from staticgraph.ops import numpy_protocol as _numpy_protocol
 from staticgraph.ops import updates as _updates
 from staticgraph.ops.activations import elu, gelu, leaky_relu, log_sigmoid, log_softmax, relu, silu, softmax, softplus
-from staticgraph.ops.attention import dropout, scaled_dot_product_attention
+from staticgraph.ops.attention import scaled_dot_product_attention
 from staticgraph.ops.contraction import einsum
 from staticgraph.ops.control import cond, scan, while_loop
 from staticgraph.ops.convolution import conv1d, conv2d, conv_transpose2d
 from staticgraph.ops.creation import arange, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
 from staticgraph.ops.cumulative import cumprod, cumsum, prod
+from staticgraph.ops.dropout import dropout
 from staticgraph.ops.elementwise import (
     abs,
     add,

@@ -1,4 +1,4 @@
-"""Dropout and attention."""
+"""Attention."""
 
 from __future__ import annotations
 
@@ -6,38 +6,19 @@ from typing import Any
 
 from staticgraph.errors import InvalidTypeError
 from staticgraph.ir.dims import may_equal
-from staticgraph.ir.dtypes import bool_, int32
+from staticgraph.ir.dtypes import bool_
 from staticgraph.ops.activations import MASKED_SOFTMAX, softmax
 from staticgraph.ops.apply import public
 from staticgraph.ops.creation import diagonal_offsets
-from staticgraph.ops.elementwise import ASSIGN, where
+from staticgraph.ops.dropout import DROPOUT
+from staticgraph.ops.elementwise import where
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_float, as_real, as_value, promote, result_dtype
+from staticgraph.ops.operands import as_real, as_value, promote, result_dtype
 from staticgraph.ops.products import MATMUL
-from staticgraph.ops.random import next_key, random_bits
-from staticgraph.ops.registry import composite, per_input
+from staticgraph.ops.random import next_key
+from staticgraph.ops.registry import composite
 from staticgraph.ops.state import TRAIN_MODE
 from staticgraph.ops.views import check_broadcast, spread, with_shape
-
-_MASK_BITS = 30
-
-
-@composite("dropout", gradient=per_input(lambda g, out, x, key, training, p: _DROPOUT(g, key, training, p=p)))
-def _DROPOUT(x: Any, key: Any, training: Any, p: float) -> Any:
-    expect(0 <= p <= 1, "a probability from 0 to 1", p)
-    kept = as_value(random_bits(key, x.shape, _MASK_BITS), int32) >= round(p * 2**_MASK_BITS)
-    return where(training, where(kept, x * (1 / (1 - p) if p < 1 else 0), 0), x)
-
-
-@public
-def dropout(x: Any, p: float = 0.5, training: bool = True) -> Any:
-    """`x` with each element zeroed with probability `p` and the rest scaled by `1 / (1 - p)`.
-
-    It is `x` itself without `training`, and in a test clone.
-    """
-    x, p = as_float(x), as_real(p, "p")
-    expect(0 <= p <= 1, "a probability from 0 to 1", p)
-    return _DROPOUT(x, next_key(), TRAIN_MODE(), p=p) if training and p else ASSIGN(x)
 
 
 @composite("scaled_dot_product_attention")
@@ -58,7 +39,7 @@ def _ATTENTION(
         check_broadcast(attn_mask.shape, scores.shape)
         scores = where(attn_mask, scores, -float("inf")) if attn_mask.dtype is bool_ else scores + attn_mask
         weights = MASKED_SOFTMAX(scores, axis=scores.ndim - 1)
-    return MATMUL(weights if key is None else _DROPOUT(weights, key, training, p=dropout_p), v)
+    return MATMUL(weights if key is None else DROPOUT(weights, key, training, p=dropout_p), v)
 
 
 def _for_each_query_head(x: Any, q: Any) -> Any:

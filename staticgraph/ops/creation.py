@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.dims import Dim, Shape, Size, as_shape, as_size, is_size, maximum
+from staticgraph.ir.dims import Dim, Shape, Size, as_shape, as_size, is_size, is_static, maximum
 from staticgraph.ir.dtypes import as_dtype, float32, float64, int64
 from staticgraph.ir.value import Spec, Value
 from staticgraph.ops.apply import public
@@ -87,7 +87,11 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
         expect(math.isfinite((stop - start) / step), "finite bounds", start, stop)
         values, natural = as_value(IOTA(size=max(math.ceil((stop - start) / step), 0)), float64), float32
     values = values if step == 1 else values * step
-    return as_value(values if start == 0 else values + start, natural if dtype is None else as_dtype(dtype))
+    dtype, (count,) = natural if dtype is None else as_dtype(dtype), values.shape
+    if dtype.kind == "i" and is_static((start, count)) and count:
+        fits = all(np.iinfo(dtype).min <= end <= np.iinfo(dtype).max for end in (start, start + (count - 1) * step))
+        expect(fits, f"bounds that fit {dtype}", start, stop)
+    return as_value(values if start == 0 else values + start, dtype)
 
 
 @public

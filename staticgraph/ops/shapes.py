@@ -24,6 +24,7 @@ from staticgraph.ops.views import (
     SLICE,
     UNSLICE,
     inserted,
+    inverse_permutation,
     removed,
     replaced,
     slice_axis,
@@ -294,7 +295,16 @@ def triu(x: Any, k: int = 0) -> Any:
     return _TRIU(as_value(x), k=as_size(k, "k"))
 
 
-@composite("diagonal")
+def _diagonal_gradient(g: Any, out: Any, x: Any, offset: int, axis1: int, axis2: int) -> Any:
+    """Placed and not added, whichever way the diagonal was read."""
+    pair = as_axes((axis1, axis2), x.ndim)
+    (rows, columns), starts = (x.shape[i] for i in pair), (*[0] * (g.ndim - 1), max(-offset, 0))
+    by_row = UNSLICE(g, starts=starts, steps=(1,) * g.ndim, shape=(*g.shape[:-1], rows))
+    placed = where(diagonal_offsets(rows, columns) == offset, with_shape(by_row, (*by_row.shape, 1)), 0)
+    return with_axes(placed, inverse_permutation([*(i for i in range(x.ndim) if i not in pair), *pair]))
+
+
+@composite("diagonal", gradient=per_input(_diagonal_gradient))
 def _DIAGONAL(x: Any, offset: int, axis1: int, axis2: int) -> Any:
     pair = as_axes((axis1, axis2), x.ndim)
     rest = [i for i in range(x.ndim) if i not in pair]
