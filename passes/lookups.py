@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from staticgraph.ir.context import entering
+from staticgraph.ir.dtypes import float64
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.control import cond
 from staticgraph.ops.elementwise import ABS, LESS
@@ -25,6 +26,7 @@ from staticgraph.passes.algebra import is_zeros, made_by
 from staticgraph.passes.products import take_over
 
 _MOVING_COST = 48  # of looking up or adding one element, in multiply-adds of a product
+_MAX_FLOAT32_TERMS = 2048  # they are added one by one, and may all have the same id
 
 
 def _is_small(table: Variable, ids: Variable) -> bool:
@@ -100,10 +102,10 @@ class _Backward:
         width = gradient.shape[1]
         key = (_unshaped(gradient), _positions(ids), table.shape[0])
         if key not in self.totals:
-            zeros = spread(as_value(0, gradient.dtype), (table.shape[0], width))
-            self.totals[key] = SCATTER(
-                zeros, with_shape(_unshaped(gradient), (*ids.shape, width)), ids, accumulate=True
-            )
+            dtype = float64 if ids.size > _MAX_FLOAT32_TERMS else gradient.dtype
+            terms = as_value(with_shape(_unshaped(gradient), (*ids.shape, width)), dtype)
+            totals = SCATTER(spread(as_value(0, dtype), (table.shape[0], width)), terms, ids, accumulate=True)
+            self.totals[key] = as_value(totals, gradient.dtype)
         return self.totals[key]
 
     def for_weight(self, op: Op) -> Variable | None:

@@ -158,9 +158,8 @@ class _Run:
 
     def dealt(self, count: int, threads: int) -> Deal:
         sums = sum(_bytes(v) for v, axis in self.axes.items() if axis == SUMMED and self.is_output(v))
-        return deal(
-            count, min(threads, count), sum(map(_flops, self.splits)) // (threads * _FLOPS_PER_SPARE_BYTE * (sums + 1))
-        )
+        flops = sum(map(_flops, self.splits)) // threads
+        return deal(count, min(threads, count), flops // (_FLOPS_PER_SPARE_BYTE * (sums + 1)))
 
     def is_output(self, value: Variable) -> bool:
         return value in self.graph.results or any(reader not in self.splits for reader in self.graph.readers[value])

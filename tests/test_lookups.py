@@ -66,3 +66,10 @@ def test_an_id_out_of_range_is_still_refused():
     feed["ids"][4, 7] = ROWS
     with pytest.raises(IndexError, match=f"index {ROWS} is out of range"):
         natively(feed, is_time_first=True)
+
+
+def test_many_equal_ids_do_not_cost_float32_its_digits():
+    count, tenth = 200_000, np.float32(0.1)
+    shapes = {"table": (2, 64), "weight": (64, 2), "seed": (count, 2)}
+    feed = {"ids": np.zeros(count, "int64"), **{name: np.full(shape, tenth) for name, shape in shapes.items()}}
+    np.testing.assert_allclose(natively(feed)[0][2], count * float(tenth) ** 2, rtol=1e-6)
