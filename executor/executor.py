@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import os
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +20,7 @@ from staticgraph.executor.native.arena import Arenas
 from staticgraph.executor.plan import Plan, Runner
 from staticgraph.executor.request import Request
 from staticgraph.executor.scope import Scope
+from staticgraph.ir.collector import without_collection
 from staticgraph.ir.context import default_main_program
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
@@ -182,12 +181,9 @@ class Executor(Guarded):
             return "the program is not in the cache"
         return ", ".join(part for part, old, new in zip(_KEY_PARTS, earlier[-1][1:], key[1:]) if old != new)
 
+    @without_collection
     def _plan(self, request: Request, shapes: Sequence[tuple[int, ...]], reason: str) -> Plan:
         logger.info("planning a run: %s", reason)
-        with _without_collection():
-            return self._make_plan(request, shapes)
-
-    def _make_plan(self, request: Request, shapes: Sequence[tuple[int, ...]]) -> Plan:
         is_native, started = self.backend == "native", time.perf_counter()
         step = request.lower(shapes, optimize=is_native)
         seconds = {"lower": time.perf_counter() - started}
@@ -211,18 +207,6 @@ class Executor(Guarded):
         else:
             runner = compile_step(step) if is_native else Interpreter(step)
         return Plan(request.selection.program, step, request.feeds.variables, request.capacities, runner, seconds)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Planning makes many objects and frees few, so the cycle collector would only scan them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _checked_scope(scope: Any) -> Scope:

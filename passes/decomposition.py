@@ -8,6 +8,7 @@ from typing import Any
 import staticgraph.ops  # noqa: F401  (fills the registry)
 from staticgraph.autodiff.backward import as_list
 from staticgraph.errors import Error
+from staticgraph.ir.collector import without_collection
 from staticgraph.ir.context import context
 from staticgraph.ir.graph import Block
 from staticgraph.ir.program import Program
@@ -29,6 +30,7 @@ def expand(definition: OpDef, operands: Sequence[Any], attrs: Mapping[str, Any],
     return list(outputs) if definition.has_many_outputs else [outputs]
 
 
+@without_collection
 def decompose(program: Program, whitelist: Any = None, blacklist: Any = None) -> Program:
     """A program with composite ops replaced by `PRIMITIVES`, in sub-blocks and gradients too.
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from staticgraph.autodiff.backward import as_list
+from staticgraph.ir.collector import without_collection
 from staticgraph.ir.graph import Op, Variable
 from staticgraph.ir.program import Program
 from staticgraph.passes.rebuild import Rebuild, check_program
@@ -29,6 +30,7 @@ def update_values(items: Any) -> list[Any]:
     return [v for item in items for v in update_values(item)] if isinstance(items, list | tuple | set) else [items]
 
 
+@without_collection
 def prune(program: Program, targets: Any) -> Program:
     """A program with only the ops that the targets depend on.
 

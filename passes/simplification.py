@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import Error
+from staticgraph.ir.collector import without_collection
 from staticgraph.ir.context import context
 from staticgraph.ir.dims import is_static
 from staticgraph.ir.graph import Block, Op, Variable
@@ -93,7 +94,8 @@ class _SimplifyingRebuild(Rebuild):
 
     def adopt(self, old: Variable, new: Any, is_fresh: bool) -> Any:
         assert context.block is not None and old.op is not None
-        lost = [x for x in old.op.inputs if x.op and self.values[x] is not new and self.values[x] not in _reads(new)]
+        kept = {new, *(new.op.operands if new.op else ())}
+        lost = [x for x in old.op.inputs if x.op and self.values[x] not in kept]
         if old.stop_gradient and not new.stop_gradient and old.dtype.kind == "f":
             (new,) = record(context.block, STOP_GRADIENT, [new], {})  # a flag would bind all who share the value
         elif new.op is None or (new.alias_of is not None and old.alias_of is None):
@@ -104,10 +106,7 @@ class _SimplifyingRebuild(Rebuild):
         return self.keep_name(old, new)
 
 
-def _reads(variable: Variable) -> set[Variable]:
-    return set(variable.op.operands) if variable.op else set()
-
-
+@without_collection
 def simplify(program: Program) -> Program:
     """A program that computes equal subexpressions once, folds constants and skips ops that change nothing.
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from staticgraph.errors import Error, InvalidValueError
 from staticgraph.ir import dims
+from staticgraph.ir.collector import without_collection
 from staticgraph.ir.dims import Atom, Dim, shapes_may_equal
 from staticgraph.ir.dtypes import DTYPES
 from staticgraph.ir.graph import Block, Op, Variable, allowance
@@ -29,6 +30,7 @@ MAX_EXPANSION = 30_000  # values that one composite's body may record, beyond so
 _ATTR_TYPES = {"keepdims": bool, "reverse": bool, "wrap": bool, "accumulate": bool, "stream": int}
 
 
+@without_collection
 def verify(program: Program) -> None:
     """Raise if a value is read before it is written or written twice, a block is not closed, or a type is wrong."""
     declared = check_program(program, "verify").declared()

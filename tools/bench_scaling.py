@@ -1,7 +1,8 @@
-"""How time and memory grow with the size of a program: python tools/bench_scaling.py [growth] [churn] [jax]
+"""How time and memory grow with the size of a program: python tools/bench_scaling.py [steps] [churn] [growth] [jax]
 
-growth: each stage on a program and on one ten times as long.
+steps: resident memory over 100,000 training steps.
 churn: resident memory while programs are built, run and dropped.
+growth: each stage on a program and on one ten times as long.
 jax: from nothing to the first result of a 10,000-op chain and its gradient, against JAX.
 """
 
@@ -90,11 +91,12 @@ def peak_bytes(function):
 
 
 def least(measure, model, ops, repeats):
-    results = {}
+    """Each stage's figure for the program and for one ten times as long. They take turns, to see the same machine."""
+    results = {}, {}
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(repeats):
-            for name, function in stages(model, ops, folder):
-                results[name] = min(measure(function), results.get(name, np.inf))
+        for figures, size in [*zip(results, (ops, 10 * ops))] * repeats:
+            for name, function in stages(model, size, folder):
+                figures[name] = min(measure(function), figures.get(name, np.inf))
     return results
 
 
@@ -102,8 +104,7 @@ def growth(options):
     print(f"From {options.ops:,} to {10 * options.ops:,} ops: the larger's processor time, growth in time and memory")
     is_linear = True
     for model in (globals()[name] for name in options.models):
-        times = [least(seconds, model, ops, options.repeats) for ops in (options.ops, 10 * options.ops)]
-        peaks = [least(peak_bytes, model, ops, 1) for ops in (options.ops, 10 * options.ops)]
+        times, peaks = least(seconds, model, options.ops, options.repeats), least(peak_bytes, model, options.ops, 1)
         for name in times[0]:
             ratios = [large[name] / small[name] for small, large in (times, peaks)]
             is_linear &= max(ratios) <= MAX_GROWTH
@@ -128,6 +129,19 @@ def churn(options):
         exe.run(program, {x: X}, fetches)
         if count % (options.programs // 4) == 0:
             print(f"after {count:,} programs: {resident_megabytes():.1f} MB resident")
+    return True
+
+
+def steps(options):
+    with sg.program_guard(program := sg.Program(), startup := sg.Program()):
+        loss = sg.mean(sg.nn.Linear(64, 1)(sg.dropout(sg.nn.Linear(16, 64)(sg.data("x", [None, 16])))) ** 2)
+        sg.optimizer.Adam().minimize(loss)
+    exe = sg.Executor()
+    exe.run(startup)
+    for count in range(1, 100_001):
+        exe.run(program, {"x": X[count % 2 :]}, [loss])
+        if count in (1000, 10_000, 100_000):
+            print(f"after {count:,} steps: {resident_megabytes():.1f} MB resident")
     return True
 
 
@@ -167,12 +181,12 @@ def jax(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["growth", "churn"])
+    parser.add_argument("parts", nargs="*", default=["steps", "churn", "growth"])
     parser.add_argument("--ops", type=int, default=500, help="in the smaller program, before its gradient")
     parser.add_argument("--models", nargs="+", default=["chain", "layers", "fan_out", "loops"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--programs", type=int, default=2000)
-    options, parts = parser.parse_args(), {"growth": growth, "churn": churn, "jax": jax}
+    options, parts = parser.parse_args(), {"steps": steps, "churn": churn, "growth": growth, "jax": jax}
     with tempfile.TemporaryDirectory() as os.environ["STATICGRAPH_CACHE_DIR"]:
         return not all([parts[name](options) for name in options.parts])  # noqa: C419
 

@@ -10,11 +10,13 @@ from staticgraph.errors import InvalidTypeError, InvalidValueError
 from staticgraph.io import documents
 from staticgraph.io.program_reader import read_program
 from staticgraph.io.program_writer import write_program
+from staticgraph.ir.collector import without_collection
 from staticgraph.ir.program import Program
 from staticgraph.ops.inference import blame
 from staticgraph.passes.rebuild import check_program
 
 
+@without_collection
 def to_json(program: Program) -> str:
     """The program as versioned JSON text, one op to a line. It holds no parameter's value."""
     document = {**documents.heading(documents.PROGRAM), "program": write_program(check_program(program, "to_json"))}
@@ -43,6 +45,7 @@ def from_json(text: str | bytes) -> Program:
         raise blame(error, "from_json") from None
 
 
+@without_collection
 def read_text(text: str | bytes) -> Program:
     document = documents.parse(text)
     documents.check_heading(document, documents.PROGRAM)

@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from staticgraph.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, UnknownNameError, suggest
+from staticgraph.ir.collector import without_collection
 from staticgraph.ir.graph import Block, Op, Variable, serials
 from staticgraph.ir.seeds import check_seed
 from staticgraph.ir.value import FUNCTIONS
@@ -140,6 +141,7 @@ class Program:
             _copy_variable(variable, new._global_block, None)
         return new
 
+    @without_collection
     def clone(self, for_test: bool = False) -> Program:
         """An independent copy. `for_test` turns train mode off and drops every state update."""
         new = self.derive()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import InvalidValueError
+from staticgraph.ir.collector import without_collection
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.printing import format_block, format_text
 from staticgraph.ir.program import Program
@@ -24,6 +25,7 @@ from staticgraph.viz.stages import check_stage, declared_for, kernels_of, ops_at
 _DEFAULT_HOPS = 3
 
 
+@without_collection
 def to_dot(
     program: Program,
     path: str | os.PathLike[str] | None = None,
