@@ -72,7 +72,7 @@ def generate_tiles(
             with fn.when(c_left.get() > 0):
                 with walk(fn, table.c_fetch_rows, (c_at.get(), lambda: table.c_row)) as (c_row,):
                     for byte in range(0, vectors * target.vector_bytes + 1, CACHE_LINE):
-                        fn.prefetch(c_row.offset(I8, min(byte, vectors * target.vector_bytes - 1)), 2, to_write=True)
+                        fn.prefetch(c_row.offset(I8, min(byte, vectors * target.vector_bytes - 1)), 2)
                 c_at.set(c_row.offset(I8, table.c_row))
                 c_left.set(c_left.get() - table.c_fetch_rows)
             with fn.when(fetch_left.get() > 0):
