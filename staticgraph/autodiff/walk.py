@@ -32,7 +32,7 @@ class ReverseWalk:
         """One gradient or None per source. A seed of None stands for ones."""
         targets = [target.primary for target in targets]
         path, active = self.find_path(targets)
-        self.order = 1 + max((op.origin.order for op in path if hasattr(op, "origin")), default=0)
+        self.order = 1 + max([0] + [op.origin.order for op in path if hasattr(op, "origin")])
         sources, totals = set(self.sources), {}
         with using(reads_latest=False, origin=context.origin):
             for target, seed in zip(targets, seeds, strict=True):
@@ -41,12 +41,14 @@ class ReverseWalk:
                     self.seed(target, seed)
             for op in reversed(path):
                 self.enter(op)
-                cotangents = [self.total(output) for output in op.outputs]
-                for i, output in enumerate(op.outputs):
+                cotangents, is_reached = [], False
+                for output in op.outputs:
+                    cotangent = self.total(output)
                     if output in sources:
-                        totals[output] = cotangents[i]
-                        cotangents[i] = None if output.stop_gradient else cotangents[i]
-                if any(cotangent is not None for cotangent in cotangents):
+                        totals[output], cotangent = cotangent, None if output.stop_gradient else cotangent
+                    cotangents.append(cotangent)
+                    is_reached |= cotangent is not None
+                if is_reached:
                     self.step(op, cotangents, [x is not None and x.primary in active for x in op.operands])
             for source in self.sources:
                 if source not in totals:

@@ -62,7 +62,7 @@ def _run_directly(definition: OpDef, operands: Sequence[Any], attrs: Mapping[str
 
 def link(node: Node, results: Sequence[np.ndarray]) -> list[Tensor]:
     """The Tensors that `node` produced."""
-    outputs = [Tensor(result) for result in results]
+    outputs = list(map(Tensor, results))
     for output in outputs:
         output.vertex = node.add_output(output.shape, output.dtype)
     return outputs
@@ -84,7 +84,7 @@ class Eager:
                 arrays.append(None)
                 links.append(None)
                 continue
-            key.append((operand.shape, operand.dtype))
+            key += operand.shape, operand.dtype
             arrays.append(operand.array)
             operand.is_sole_owner = False
             vertex = operand.vertex
@@ -99,8 +99,8 @@ class Eager:
             kernel, results = _run_kernel(tuple(key), definition, operands, arrays, attrs)
         if results is None:
             results = _run_directly(definition, operands, attrs)
-        has_floats = definition.has_many_outputs or results[0].dtype.kind == "f"
-        if needs_gradient and has_floats and context.is_grad_enabled and definition.is_differentiable:
+        has_floats = needs_gradient and (definition.has_many_outputs or results[0].dtype.kind == "f")
+        if has_floats and context.is_grad_enabled and definition.is_differentiable:
             return link(Node(definition, attrs, links, arrays, results, kernel), results)
         return list(map(Tensor, results))
 

@@ -32,6 +32,8 @@ def _infer_check_index(index: Spec, size: Size, wrap: bool) -> Spec:
 
 def _compute_check_index(index: np.ndarray, size: int, wrap: bool = True) -> np.ndarray:
     index = index.astype(int64)
+    if np.maximum.reduce(index.view("uint64"), None, initial=0) < size:  # the usual case, in one pass
+        return index
     outside = (index < (-size if wrap else 0)) | (index >= size)
     if outside.any():
         raise index_error(int(index[outside].flat[0]), size)

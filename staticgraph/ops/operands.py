@@ -64,10 +64,13 @@ def to_array(value: Any, dtype: np.dtype | None = None) -> np.ndarray:
             raise TooLargeError(f"{value} does not fit {dtype or int64}")
         raise InvalidTypeError(f"expected a Variable, a Tensor, a number or an array of numbers, got {value!r:.80}")
     dtype = dtype or _natural_dtype(value, array)
-    with np.errstate(all="ignore"):
+    if array.dtype == dtype:
         converted = np.array(array, dtype, order="C")
-    if dtype.kind == "i" and not np.array_equal(converted, np.trunc(array) if array.dtype.kind == "f" else array):
-        raise TooLargeError(f"{value!r:.80} does not fit {dtype}")
+    else:
+        with np.errstate(all="ignore"):
+            converted = np.array(array, dtype, order="C")
+        if dtype.kind == "i" and not np.array_equal(converted, np.trunc(array) if array.dtype.kind == "f" else array):
+            raise TooLargeError(f"{value!r:.80} does not fit {dtype}")
     converted.flags.writeable = False
     return converted
 
@@ -155,6 +158,12 @@ def result_dtype(*items: Any) -> np.dtype:
 def promote(*required: Any, optional: tuple[Any, ...] = (), floating: bool = False) -> list[Any]:
     """All the items as Values of one dtype; with `floating`, a float one. An optional None stays None."""
     first, items = required[0], required + optional
+    if isinstance(first, Value) and (first.dtype.kind == "f" or not floating):
+        for item in items:  # the usual case, which eager mode meets at every op
+            if not isinstance(item, Value) or item.dtype is not first.dtype:
+                break
+        else:
+            return list(items)
     if isinstance(first, Value) and first.dtype.kind == "f":
         dtype = first.dtype
         for item in items:
@@ -198,8 +207,8 @@ def as_real(value: Any, what: str) -> float:
 
 
 def as_choice(value: Any, choices: tuple[str, ...], what: str) -> str:
-    is_known = isinstance(value, str) and value in choices
-    expect(is_known, f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r} for {what}", repr(value))
+    if not (isinstance(value, str) and value in choices):
+        expect(False, f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r} for {what}", repr(value))
     return value
 
 

@@ -51,9 +51,13 @@ def reduction(
 
 
 def _compute_sum(x: np.ndarray, axis: tuple[int, ...], keepdims: bool) -> np.ndarray:
-    if all(x.shape[i] == 1 for i in axis):  # keeps -0.0, as the gradient does when a dim is known to be 1
-        return x if keepdims else x.squeeze(axis)
-    return x.sum(axis, "float64" if x.dtype.kind == "f" else x.dtype, keepdims=keepdims).astype(x.dtype)
+    total = np.add.reduce(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype, None, keepdims)
+    # A sum of one term keeps -0.0, as the gradient does when a dim is known to be 1.
+    return x.reshape(total.shape) if total.size == x.size else total.astype(x.dtype)
+
+
+def _reducing(function: np.ufunc) -> Callable[..., np.ndarray]:
+    return lambda x, axis, keepdims: function.reduce(x, axis, None, None, keepdims)
 
 
 def _extreme_gradient(g: Any, out: Callable[[], Any], x: Any, axis: tuple[int, ...]) -> Any:
@@ -62,8 +66,8 @@ def _extreme_gradient(g: Any, out: Callable[[], Any], x: Any, axis: tuple[int, .
 
 
 SUM = reduction("sum", "if", _compute_sum, lambda g, out, x, axis: spread(g, x.shape), has_identity=True)
-MAX = reduction("max", "bif", np.max, _extreme_gradient, has_identity=False)
-MIN = reduction("min", "bif", np.min, _extreme_gradient, has_identity=False)
+MAX = reduction("max", "bif", _reducing(np.maximum), _extreme_gradient, has_identity=False)
+MIN = reduction("min", "bif", _reducing(np.minimum), _extreme_gradient, has_identity=False)
 
 
 def max_or_zero(x: Any, axis: Any, keepdims: bool) -> Any:

@@ -21,6 +21,7 @@ from staticgraph.ir.value import Value
 from staticgraph.nn.arguments import count, number, require
 from staticgraph.nn.weights import matching_arrays, require_scope
 from staticgraph.ops.apply import block_of
+from staticgraph.ops.elementwise import ADD
 from staticgraph.ops.gathering import GATHER, SCATTER
 from staticgraph.ops.operands import as_value
 from staticgraph.optimizer.lr import LRScheduler
@@ -168,12 +169,15 @@ class Optimizer:
         if self._accumulate_steps > 1:
             pairs, is_due = self._accumulate(pairs, state, updates)
 
+        is_eager = current_block() is None
+
         def write(slot: Any, new: Any, rows: Any = None) -> None:
-            if rows is not None and current_block() is None:  # in place: an eager scatter would copy the table
+            if is_eager and rows is not None:  # in place: an eager scatter would copy the table
                 updates.append(slot.set_rows(rows, new))
                 return
             new = new if rows is None else SCATTER(slot, new, rows, accumulate=False)
-            updates.append(ops.assign(new if is_due is None else ops.where(is_due, new, slot), slot))
+            new = new if is_due is None else ops.where(is_due, new, slot)
+            updates.append(slot.set_value(new) if is_eager else ops.assign(new, slot))
 
         pairs = [(parameter, as_rows_if_sparse(grad)) for parameter, grad in pairs]
         pairs = pairs if self._grad_clip is None else self._grad_clip(pairs)
@@ -187,7 +191,7 @@ class Optimizer:
                 shared = self._scalars(rate, own_step, parameter.dtype)
                 write(self._eager_state.count(parameter), own_step)
             rows, grad = (grad.ids, grad.values) if isinstance(grad, Rows) else (None, grad)
-            slots = [parameter, *(state.slot(parameter, what, start) for what, start in self._moments.items())]
+            slots = [parameter, *[state.slot(parameter, what, start) for what, start in self._moments.items()]]
             weight, *moments = slots if rows is None else [GATHER(slot, rows) for slot in slots]
             grad = grad if self._regularizer is None else grad + self._regularizer(weight)
             for slot, new in zip(slots, self._update(parameter, weight, grad, shared, moments)):
@@ -198,6 +202,8 @@ class Optimizer:
 
     def _fall_behind(self, pairs: Pairs) -> set[Any]:
         """Start a count for each parameter that this update is the first to miss. Gives all that have their own."""
+        if not self._behind and list(map(id, self._parameters or ())) == [id(parameter) for parameter, _ in pairs]:
+            return set()
         state, behind, updated = self._eager_state, set(self._behind), {parameter for parameter, _ in pairs}
         listed = dict.fromkeys(item for item in self._parameters or () if not isinstance(item, Variable | str))
         missed = [tensor for tensor in listed if tensor not in updated and tensor not in behind]
@@ -216,7 +222,7 @@ class Optimizer:
             require(self._schedule, rate.shape == (), "one number for the rate", rate)
         else:
             rate = state.slot(None, "learning_rate", self._rate)
-        return rate, None if done is None else done + 1
+        return rate, None if done is None else ADD(done, as_value(1, done.dtype))
 
     def _accumulate(self, pairs: Pairs, state: State, updates: list[Any]) -> tuple[Pairs, Any]:
         """The mean gradients so far, and whether this is the micro-batch that completes them."""
