@@ -50,14 +50,13 @@ def reduction(
     return define(name, "reduction", infer=infer, compute=compute, gradient=per_input(gradient))
 
 
+_add_up: Callable[..., np.ndarray] = np.add.reduce
+
+
 def _compute_sum(x: np.ndarray, axis: tuple[int, ...], keepdims: bool) -> np.ndarray:
-    total = np.add.reduce(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype, None, keepdims)
+    total = _add_up(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype, keepdims=keepdims)
     # A sum of one term keeps -0.0, as the gradient does when a dim is known to be 1.
     return x.reshape(total.shape) if total.size == x.size else total.astype(x.dtype)
-
-
-def _reducing(function: np.ufunc) -> Callable[..., np.ndarray]:
-    return lambda x, axis, keepdims: function.reduce(x, axis, None, None, keepdims)
 
 
 def _extreme_gradient(g: Any, out: Callable[[], Any], x: Any, axis: tuple[int, ...]) -> Any:
@@ -66,8 +65,8 @@ def _extreme_gradient(g: Any, out: Callable[[], Any], x: Any, axis: tuple[int, .
 
 
 SUM = reduction("sum", "if", _compute_sum, lambda g, out, x, axis: spread(g, x.shape), has_identity=True)
-MAX = reduction("max", "bif", _reducing(np.maximum), _extreme_gradient, has_identity=False)
-MIN = reduction("min", "bif", _reducing(np.minimum), _extreme_gradient, has_identity=False)
+MAX = reduction("max", "bif", np.maximum.reduce, _extreme_gradient, has_identity=False)
+MIN = reduction("min", "bif", np.minimum.reduce, _extreme_gradient, has_identity=False)
 
 
 def max_or_zero(x: Any, axis: Any, keepdims: bool) -> Any:
