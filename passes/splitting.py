@@ -28,10 +28,11 @@ def _aligned(shape: tuple[int, ...], rank: int, axis: int) -> int | None:
 
 
 def splits(op: Op) -> Iterator[Split]:
+    if any(0 in output.shape for output in op.outputs):
+        return
     if op.type == "scan":
         yield from _scan_splits(op)
-        return
-    if op.definition.kind in ("control", "callback") or not op.operands or 0 in op.outputs[0].shape:
+    if op.definition.kind in ("control", "callback") or not op.operands:
         return
     name, attrs, shape = op.type, op.attrs, op.outputs[0].shape
     shapes, rank = [operand.shape for operand in op.operands], len(shape)
@@ -78,7 +79,12 @@ def _scan_splits(op: Op) -> Iterator[Split]:
     """A recurrence over a batch: its carry and each row of its xs have the batch first, and no entries mix."""
     (body,) = op.blocks
     index, carry, xs, captured = scan_parts(body.inputs, op.attrs)
-    if op.operands[0] is not None or not carry or any(x.ndim == 0 or x.shape[0] < 2 for x in carry + xs):
+    if (
+        op.operands[0] is not None
+        or not op.attrs["length"]
+        or not carry
+        or any(x.ndim == 0 or x.shape[0] < 2 for x in carry + xs)
+    ):
         return
     axes: dict[Variable, int | None] = {index: None, **dict.fromkeys(carry + xs, 0)}
     for inner in body.ops:

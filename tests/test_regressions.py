@@ -39,3 +39,30 @@ def test_a_diagonals_gradient_keeps_negative_zeros_whatever_dims_are_known(backe
         grads = sg.gradients(sg.diagonal(x, 1) * -0.0, x)
     (grad,) = sg.Executor(backend).run(main, {"x": np.ones((3, 4))}, grads)
     np.testing.assert_array_equal(np.signbit(grad), np.eye(3, 4, 1))
+
+
+def test_a_scan_of_no_steps_is_not_tiled():
+    def build(inputs):
+        x = inputs.feed(1, (6,), "float64", "normal")
+        return [sg.scan(lambda carry, _: (carry, carry), x, None, length=0)[1]]
+
+    assert not check(build, Settings(splits_everything=True))["with tiles"]
+
+
+def test_a_short_float32_sum_may_cancel_onto_a_narrow_peak():
+    def build(inputs):
+        x = inputs.state(2, (9, 4, 129, 5), "int32", "special") / (
+            abs(inputs.feed(4, (9, 4, 129, 1), "int64", "normal")) + 1
+        )
+        return [sg.exp(-abs(x - sg.sum(x, axis=3, keepdims=True)))]
+
+    assert check(build, Settings(runs=1))["estimated"]
+
+
+def test_a_loops_gradient_gives_zeros_to_a_carry_that_eager_mode_never_reaches():
+    def build(inputs):
+        x = inputs.feed(1, (40,), "float32", "special")
+        (last, _), _ = sg.scan(lambda c, row: ([c[1], row], row), [x, x / x], sg.ones([3, 40]))
+        return inputs.gradients(last + x, [x])
+
+    assert check(build, Settings(variants=("eager",)))["eager"]

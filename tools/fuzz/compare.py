@@ -37,6 +37,9 @@ class _Case:
     def has(self, *op_types):
         return any(op.type in op_types for block in self.program.blocks for op in block.ops)
 
+    def has_loop_gradient(self):
+        return any(op.type == "scan" and op.role == "backward" for block in self.program.blocks for op in block.ops)
+
     def observe(self, executor, program=None):
         """The fetches and then the state, after each run."""
         scope, inputs, seen = sg.Scope(), self.inputs, []
@@ -73,6 +76,12 @@ def _eagerly(case):
         with np.errstate(all="ignore"):
             seen += [*(y.numpy() for y in case.build(Eager(state))), *state.values()]
     return seen
+
+
+def _with_nans_of(expected, got):
+    """A loop's gradient carries zeros where eager mode has no gradient at all, and zero times inf is NaN."""
+    is_comparable = (expected.shape, expected.dtype) == (got.shape, got.dtype)
+    return np.where(expected != expected, expected, got) if is_comparable else got
 
 
 def _with_dynamic_dims(case):
@@ -162,6 +171,8 @@ def check(build, settings):
             seen = _natively(case, settings, counts) if way == "native" else VARIANTS[way](case)
         except _Inapplicable:
             continue
+        if way == "eager" and case.has_loop_gradient():
+            seen = [_with_nans_of(expected, got) for expected, got in zip(reference.arrays, seen, strict=True)]
         if difference := reference.first_difference(seen):
             raise Mismatch(f"{way}: {case.labels[difference[0]]}: {difference[1]}")
         counts[way] += 1

@@ -24,7 +24,7 @@ _PRODUCTS = {"prod", "cumprod"}
 _ANY_ZERO = {"sum", "matmul", "scatter", "max", "min", "maximum", "minimum"}  # whose zeros may have either sign
 _SATURATING = {"tanh", "sigmoid", "erf"}  # which may reach 1 a little early, and never pass it
 _MAX_FLOAT32_TERMS = 256  # a longer sum must not lose more than one of this length
-_MAX_SAMPLES = 60
+_MAX_SAMPLES = 61
 _MARGIN = 2  # on the largest deviation seen
 _CLOSE_ULPS = 4
 _NOISE = np.random.default_rng(0).uniform(-2, 2, 1 << 18).astype("float32")
@@ -70,9 +70,21 @@ def _may_overflow(op, operands):
     return np.isinf(op.definition.compute(*sizes, **op.attrs))
 
 
+def _summed_in_order(op, x, result):
+    """A short sum added term by term in its own dtype. Random errors can jump over a narrow peak that this hits."""
+    terms, axes = x.size // result.size, op.attrs["axis"]
+    if not 1 < terms <= _MAX_FLOAT32_TERMS:
+        return result
+    rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(-1, terms)
+    return np.cumsum(rows, 1)[:, -1].reshape(result.shape)
+
+
 @contextmanager
 def perturbed(seed):
-    """Odd seeds move all the elements of a result alike, as rounding does when they are equal."""
+    """Odd seeds move all the elements of a result alike, as rounding does when they are equal.
+
+    The last adds no noise, and only sums in order.
+    """
     rng, evaluate = np.random.default_rng(seed), Interpreter.evaluate
 
     def draw(shape):
@@ -91,6 +103,8 @@ def perturbed(seed):
         if op.blocks or results[0].dtype.kind != "f" or not results[0].size:
             return results
         result, limits = results[0], np.finfo(results[0].dtype)
+        if seed == _MAX_SAMPLES:
+            return [_summed_in_order(op, operands[0], result)] if op.type == "sum" else results
         if op.type in _ULPS or op.type in _SUMS or op.type in _PRODUCTS:
             shift = _error_bound(op, operands, result) * limits.eps * draw(result.shape)
             result = np.where(np.isfinite(shift) & (shift != 0), result + shift, result)
