@@ -21,7 +21,7 @@ from staticgraph.ops.gathering import GATHER, SCATTER
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.products import MATMUL
 from staticgraph.ops.reductions import MAX
-from staticgraph.ops.views import TRANSPOSE, spread, with_shape
+from staticgraph.ops.views import TRANSPOSE, inverse_permutation, spread, with_shape
 from staticgraph.passes.algebra import is_zeros, made_by
 from staticgraph.passes.products import take_over
 
@@ -75,10 +75,6 @@ def add_equal_ids_first(block: Block, roots: Iterable[Variable]) -> None:
             take_over(new, op, 0)
 
 
-def _flip(matrix: Variable) -> Variable:
-    return TRANSPOSE(matrix, axes=(1, 0))
-
-
 def _positions(ids: Variable) -> Hashable:
     """What is equal for ids that differ only in how often they were checked and transposed."""
     axes = tuple(range(ids.ndim))
@@ -114,14 +110,15 @@ class _Backward:
         if flip is None or flip.attrs["axes"] != (1, 0):
             return None
         factors = [flip.operands[0], op.operands[1]]
-        side = next((i for i, factor in enumerate(factors) if _lookup(factor)), None)
-        if side is None or (found := _lookup(factors[side])) is None:
+        first = _lookup(factors[0])
+        side, found = (0, first) if first else (1, _lookup(factors[1]))
+        if found is None:
             return None
         (table, ids), shape = found, factors[side].shape
         totals = self.by_id(factors[1 - side], table, ids)
 
         def product(rows: Variable, gradient: Variable) -> Variable:
-            return MATMUL(_flip(gradient), rows) if side else MATMUL(_flip(rows), gradient)
+            return MATMUL(gradient.mT, rows) if side else MATMUL(rows.mT, gradient)
 
         return _if_finite(
             table,
@@ -142,7 +139,7 @@ class _Backward:
         if axes[-1] != rows.ndim - 1 or any(self.uses[value] > 1 for value in (given, rows, product.outputs[0])):
             return None
         gradient, weight = product.operands
-        ids = TRANSPOSE(given_ids, axes=tuple(map(axes.index, range(given_ids.ndim)))) if moved else given_ids
+        ids = TRANSPOSE(given_ids, axes=inverse_permutation(axes[:-1])) if moved else given_ids
         totals, flip = self.by_id(gradient, start, ids), made_by(weight, "transpose")
         return _if_finite(
             flip.operands[0] if flip else weight,

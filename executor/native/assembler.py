@@ -245,10 +245,8 @@ class Assembler:
         self.land(to_end)
 
     def tiles(self, control: Control, site: int) -> None:
-        shares, (prologue, body, *short) = (
-            control.op.attrs["shares"],
-            (partial(self.region, r) for r in control.regions),
-        )
+        shares = control.op.attrs["shares"]
+        prologue, body, *short = (partial(self.region, region) for region in control.regions)
         with self.for_each_piece(site, shares, copies_registers=True):
             self.move(control.per_share, ins.SHARE)
             self.move(control.per_piece, ins.PIECE)

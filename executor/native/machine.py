@@ -204,7 +204,8 @@ class _Interpreter:
             self.fn.jump(self.top)
 
     def fail(self, site: Val, check: Val | int, value: Val) -> None:
-        for index, item in enumerate((self.piece.get(), site + 1, check, value), ins.FAILED_PIECE):
+        _put(self.report, ins.FAILED_PIECE, self.piece.get())
+        for index, item in ((ins.FAILED_SITE, site + 1), (ins.FAILED_CHECK, check), (ins.FAILED_VALUE, value)):
             _put(self.report, index, item)
         self.fn.ret(1)
 

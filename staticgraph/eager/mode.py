@@ -99,8 +99,8 @@ class Eager:
             kernel, results = _run_kernel(tuple(key), definition, operands, arrays, attrs)
         if results is None:
             results = _run_directly(definition, operands, attrs)
-        has_floats = needs_gradient and (definition.has_many_outputs or results[0].dtype.kind == "f")
-        if has_floats and context.is_grad_enabled and definition.is_differentiable:
+        needs_gradient = needs_gradient and (definition.has_many_outputs or results[0].dtype.kind == "f")
+        if needs_gradient and context.is_grad_enabled and definition.is_differentiable:
             return link(Node(definition, attrs, links, arrays, results, kernel), results)
         return list(map(Tensor, results))
 

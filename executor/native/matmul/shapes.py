@@ -11,6 +11,7 @@ import functools
 
 from staticgraph.executor.native.matmul.work import Work, total
 from staticgraph.executor.native.target import Target
+from staticgraph.executor.native.transposing import run_length
 
 _MOST_ROWS = 12  # each row's offset in A takes a general register
 # Costs are in vector multiply-adds.
@@ -69,9 +70,9 @@ def turned_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
     return [(height, repeats) for height, repeats in ((usual, count), (rest, 1)) if height and repeats]
 
 
-def row_pieces(length: int, vector_bytes: int, itemsize: int) -> list[int]:
+def row_pieces(length: int, target: Target, itemsize: int) -> list[int]:
     """The powers of two in which a row of C is stored."""
-    longest = min(vector_bytes, 32) // itemsize
+    longest = run_length(target, itemsize)
     return [longest] * (length // longest) + [piece for piece in (4, 2, 1) if length % longest & piece]
 
 
@@ -87,6 +88,6 @@ def is_worth_turning(work: Work, target: Target, itemsize: int, slice_depth: int
         plain /= _LEAST_GAIN
     vectors, cost = turned_panel(target, -(-row.size // lanes), column.size)
     heights = turned_heights(column.size, tallest_tile(target, vectors))
-    pieces = sum(count * len(row_pieces(height, target.vector_bytes, itemsize)) for height, count in heights)
+    pieces = sum(count * len(row_pieces(height, target, itemsize)) for height, count in heights)
     stores = row.size * pieces * -(-depth // slice_depth)
     return depth * column.size * cost + stores * _STORING_COST < depth * plain

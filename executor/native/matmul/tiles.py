@@ -122,7 +122,7 @@ def _store_turned(sums: list[list[Val]], c_row: Val, stride: Val, last_lanes: Va
     itemsize, done = vector.bits // 8, fn.label()
     for index, column in enumerate(zip(*sums)):
         runs, start = {}, 0
-        for piece in row_pieces(len(sums), vector.lanes * itemsize, itemsize):
+        for piece in row_pieces(len(sums), fn.target, itemsize):
             runs[start] = vectors_to_runs(list(column[start : start + piece]))
             start += piece
         for lane in range(vector.lanes):
