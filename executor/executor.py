@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
@@ -16,20 +16,21 @@ from staticgraph.executor.cache import DEFAULT_CACHE_BYTES, MAX_SELECTIONS, Cach
 from staticgraph.executor.limits import MAX_THREADS, default_threads
 from staticgraph.executor.locks import Guarded
 from staticgraph.executor.plan import Plan, PlanInfo
-from staticgraph.executor.request import Request
+from staticgraph.executor.request import Request, program_to_run
 from staticgraph.executor.scope import Scope
+from staticgraph.hints import NoKeywords, refuse_keywords
 from staticgraph.ir.collector import without_collection
-from staticgraph.ir.context import default_main_program
 from staticgraph.ir.flags import Flag, check_flags, checks_flags
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
-from staticgraph.ir.value import Refs, Value
+from staticgraph.ir.value import Value
 from staticgraph.ops.control_ops import CapacityExceeded
 from staticgraph.passes.public.pruning import update_values
 from staticgraph.passes.tuning import Tuning
 
 logger = logging.getLogger("staticgraph")
 
+Fetches: TypeAlias = "Value | str | Iterable[Fetches]"
 # What `minimize` or `assign` returned, or a list of such results.
 Updates: TypeAlias = Value | str | Iterable[Any]
 
@@ -40,8 +41,11 @@ _KEY_PARTS = ("the program changed", "other fetches", "other feeds", "other upda
 def _key(item: Any) -> Hashable:
     if type(item) is Variable:
         return item.serial
+    if type(item) in (list, tuple):
+        return tuple(map(_key, item))
     if not isinstance(item, str):
         hint = "; a gradient is None where there is no path" if item is None else ""
+        hint = "; what minimize returned goes in updates=[...]" if hasattr(item, "updates") else hint
         raise InvalidTypeError(f"run: expected a Variable or a name, got {type(item).__name__}{hint}")
     return item
 
@@ -127,18 +131,22 @@ class Executor(Guarded):
         self,
         program: Program | None = None,
         feed: Mapping[Any, Any] | None = None,
-        fetch_list: Refs | None = None,
+        fetch_list: Fetches | None = None,
         scope: Scope | None = None,
         use_program_cache: bool = True,
         updates: Updates | None = None,
+        **refused: Unpack[NoKeywords],
     ) -> list[np.ndarray]:
         """Run a program, and return the fetches as new arrays. A run that raises changes no state.
 
-        Feeds and fetches are Variables or names. By default every state update runs; `updates` lists the only
-        ones that do, as `minimize` or `assign` returned them.
+        Feeds and fetches are Variables or names. A fed result stands in for the op that computes it, and nested
+        fetches give one flat list. By default every state update runs; `updates` lists the only ones that do, as
+        `minimize` or `assign` returned them.
 
         >>> (value,) = exe.run(main, feed={"x": batch}, fetch_list=[loss])
         """
+        if refused:
+            refuse_keywords(Executor.run, refused)
         scope = self.scope if scope is None else _checked_scope(scope)
         if use_program_cache is not True:  # checked here, as a decorator would slow every run
             check_flags(_RUN_FLAGS, (), {"use_program_cache": use_program_cache})
@@ -180,9 +188,7 @@ class Executor(Guarded):
     ) -> tuple[Request, list[np.ndarray], Plan]:
         """Everything short of running: the request, its checked feeds and their plan."""
         if type(program) is not Program:
-            program = default_main_program() if program is None else program
-            if not isinstance(program, Program):
-                raise InvalidTypeError(f"run: expected a Program, got {type(program).__name__}")
+            program = program_to_run(program, feed, fetch_list)
         if type(feed) is not dict:
             feed = {} if feed is None else feed
             if not isinstance(feed, Mapping):

@@ -7,10 +7,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from staticgraph.errors import InvalidValueError
+from staticgraph.errors import InvalidTypeError, InvalidValueError, UnknownNameError, warn
 from staticgraph.executor.backend import Backend, Settings
 from staticgraph.executor.feeds import Feeds
+from staticgraph.executor.inner_feeds import with_inner_feeds
+from staticgraph.ir.context import default_main_program
 from staticgraph.ir.dims import Atom
+from staticgraph.ir.graph import Variable
+from staticgraph.ir.nests import flatten
 from staticgraph.ir.program import Program
 from staticgraph.ops.control_ops import SCAN, CapacityExceeded
 from staticgraph.passes.lower.selection import select
@@ -32,11 +36,33 @@ def _bytes_per_trip(step: Step) -> Counter[int]:
     return found
 
 
+def program_to_run(program: Any, feed: Any, fetch_list: Any) -> Program:
+    """The program that `run` was given, or else the default one, provided that the run is meant for that."""
+    if isinstance(program, Program):
+        return program
+    way_out = "pass the program first, as in exe.run(main, feed, fetch_list)"
+    if program is not None:
+        raise InvalidTypeError(f"run: expected a Program, got {type(program).__name__}; {way_out}")
+    default = default_main_program()
+    first = fetch_list[0] if isinstance(fetch_list, list | tuple) and fetch_list else fetch_list
+    if isinstance(first, Variable) and first.block.program.serial not in (default.serial, *default.ancestors):
+        raise InvalidValueError(
+            f"run was given no program, and the fetch {first.name!r} belongs to another program than the default one; "
+            + way_out
+        )
+    if not default.variables:
+        message = f"run was given no program, and the default main program is empty; {way_out}"
+        if feed or isinstance(first, str):
+            raise UnknownNameError(message)
+        warn(message)
+    return default
+
+
 class Request:
     """One kind of run: a program, what to fetch, which feeds are given and which updates run."""
 
     def __init__(self, program: Program, feed: Mapping[Any, Any], fetch_list: Sequence[Any], updates: Any) -> None:
-        self.selection = select(program, fetch_list, updates)
+        self.selection = select(with_inner_feeds(program, feed), flatten(fetch_list)[0], updates)
         self.feeds = Feeds(self.selection, feed)
         self.capacities: dict[Atom, int] = {}
         for atom in sorted(atom for atom in self.selection.symbols if atom.kind == "capacity"):

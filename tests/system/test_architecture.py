@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-LAYERS = ["errors", "ir", "ops", "autodiff", "passes", "executor"]
+LAYERS = ["errors", "hints", "ir", "ops", "autodiff", "passes", "executor"]
 # These offer a higher layer's function as a method, or need one of the ops that are built on them. They call it through
 # `import staticgraph as sg`, which finds nothing until the package has loaded, and so cannot disturb the order.
 CALL_UPWARD = {
