@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from staticgraph.errors import InvalidValueError
+from staticgraph.errors import InvalidValueError, UnknownNameError
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
 
@@ -37,6 +37,6 @@ def _check_feedable(variable: Variable) -> None:
             f"the feed {variable.name!r} is inside a cond, scan or while_loop, where none can be fed"
         )
     if (slot := variable.primary).persistable:
-        raise InvalidValueError(
+        raise UnknownNameError(
             f"the {slot.kind} {slot.name!r} is not fed; write it with exe.scope[{slot.name!r}] = array"
         )
