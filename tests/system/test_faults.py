@@ -186,6 +186,8 @@ def count_compiles(trouble=None):
     elif trouble == "read-only":  # the superuser can write anywhere, but nobody can without creating a file
         sys.addaudithook(refuse_new_kernels)
     elif trouble == "another version":
+        jit._compiler_version = lambda: "another"
+    elif trouble == "another generator":
         jit._generator_version = lambda: "another"
     elif trouble == "another CPU":
         other = targets._target_named("host")._replace(
@@ -210,13 +212,14 @@ def test_a_cache_is_filled_by_two_processes_and_mends_itself(tmp_path):
     for process in [start(count_compiles, STATICGRAPH_CACHE_DIR=str(tmp_path)) for _ in range(2)]:
         finish(process)
     assert os.name != "posix" or stat.S_IMODE((tmp_path / "kernels").stat().st_mode) == 0o700
-    cut, flipped, misnamed = sorted((tmp_path / "kernels").iterdir())
     assert compiles(tmp_path) == 0
-    misnamed.write_bytes(cut.read_bytes())
-    cut.write_bytes(cut.read_bytes()[:-9])
-    flipped.write_bytes(flipped.read_bytes()[:-9] + b"\xff" + flipped.read_bytes()[-8:])
+    files = sorted((tmp_path / "kernels").iterdir(), key=lambda path: path.read_bytes()[32:])
+    for cut, flipped, misnamed in (files[::2], files[1::2]):  # each kernel is there by its description and by its text
+        misnamed.write_bytes(cut.read_bytes())
+        cut.write_bytes(cut.read_bytes()[:-9])
+        flipped.write_bytes(flipped.read_bytes()[:-9] + b"\xff" + flipped.read_bytes()[-8:])
     assert compiles(tmp_path) == 3
-    assert compiles(tmp_path) == 0
+    assert compiles(tmp_path) == compiles(tmp_path, "another generator") == 0
     assert compiles(tmp_path, "another version") == compiles(tmp_path, "another CPU") == 3
 
 

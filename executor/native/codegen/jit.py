@@ -10,17 +10,22 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from staticgraph.executor.native.codegen import disk_cache
+from staticgraph.executor.native.codegen import compiler, disk_cache
+from staticgraph.executor.native.codegen.compiler import compile_object, map_on_threads
 from staticgraph.executor.native.codegen.llvm import Function
 from staticgraph.executor.native.sanitizer import hooks
 from staticgraph.executor.native.target import Target
 from staticgraph.executor.system import SYSTEM, at_fork
 
 Generator = Callable[..., Function]
+Description = tuple[Hashable, ...]
+
+_KERNELS_PER_THREAD = 2  # a thread's first kernel also pays for a target machine
+_MAX_THREADS = 6  # a fifth of the work is Python's, which only one thread does at a time
 
 
 class _Engine:
@@ -72,51 +77,46 @@ def load(generate: Generator, target: Target, *description: Hashable) -> Code:
 
     The description is plain data whose `repr` tells it from every other.
     """
-    key = (generate, target, description)
+    return load_all(generate, target, [description], threads=1)[0]
+
+
+def load_all(generate: Generator, target: Target, descriptions: Sequence[Description], threads: int) -> list[Code]:
+    """`load` for each description, with those that are new compiled on several threads."""
     with _lock:
-        code = _loaded.get(key)
-        if code is None:
+        codes = {each: code for each in descriptions if (code := _loaded.get((generate, target, each)))}
+        if missing := [each for each in dict.fromkeys(descriptions) if each not in codes]:
             started = time.perf_counter()
-            identity = f"{_generator_version()} {generate.__module__}.{generate.__qualname__} {target} {description}"
-            name = hashlib.sha256(identity.encode()).hexdigest()[:40]
-            image = disk_cache.read(name)
-            if image is None:
-                image = compile_object(generate(target, *description))
-                disk_cache.write(name, image)
-            code = _loaded[key] = _link(image)
-            _recent.append(code)
+            for description, image in _images(generate, target, missing, threads).items():
+                code = codes[description] = _loaded[generate, target, description] = _link(image)
+                _recent.append(code)
             clock.seconds += time.perf_counter() - started
-        return code
+        return [codes[each] for each in descriptions]
 
 
-def compile_object(function: Function) -> bytes:
-    """An object file for the function's target, which need not be this machine.
+def _images(
+    generate: Generator, target: Target, descriptions: Sequence[Description], threads: int
+) -> dict[Description, bytes]:
+    generator = f"{_generator_version()} {generate.__module__}.{generate.__qualname__} {target}"
+    names = {description: _name(f"{generator} {description}") for description in descriptions}
 
-    Generators hoist and vectorise by themselves, so LLVM only promotes cells and generates code.
-    """
-    import llvmlite.binding as llvm
+    def compiled(description: Description) -> bytes:
+        function = generate(target, *description)
+        # Few kernels change when the generator does, so the code is kept under its text too.
+        name = _name(f"{_compiler_version()} {target} {function.text()}")
+        if (image := disk_cache.read(name)) is None:
+            image = compile_object(function)
+            disk_cache.write(name, image)
+        disk_cache.write(names[description], image)
+        return image
 
-    machine = _machine(function.target)
-    with llvm.create_context() as context, llvm.parse_assembly(function.text(), context) as module:
-        module.triple, module.data_layout = function.target.triple, str(machine.target_data)
-        module.verify()
-        # A pass builder keeps pointers into each run's stack frame, so it serves one run only.
-        with llvm.create_new_module_pass_manager() as passes:
-            passes.add_sroa_pass()
-            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0)))
-        return machine.emit_object(module)
+    images = {description: image for description, name in names.items() if (image := disk_cache.read(name))}
+    new = [description for description in descriptions if description not in images]
+    threads = min(threads, _MAX_THREADS, len(new) // _KERNELS_PER_THREAD)
+    return images | dict(zip(new, map_on_threads(compiled, new, threads)))
 
 
-@functools.cache
-def _machine(target: Target) -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    linking = SYSTEM.linking
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc=linking.relocation, codemodel=linking.code_model
-    )
+def _name(identity: str) -> str:
+    return hashlib.sha256(identity.encode()).hexdigest()[:40]
 
 
 def _link(image: bytes) -> Code:
@@ -137,12 +137,22 @@ def _link(image: bytes) -> Code:
 
 
 @functools.cache
-def _generator_version() -> str:
-    """Changes whenever the code generator, LLVM, or the system's or the interpreter's part in the code does."""
+def _compiler_version() -> str:
+    """Changes whenever the same text would give another object file."""
     import llvmlite.binding as llvm
 
+    return _digest((llvm.llvm_version_info, SYSTEM.linking), [Path(compiler.__file__)])
+
+
+@functools.cache
+def _generator_version() -> str:
+    """Changes whenever the code generator, LLVM, or the system's or the interpreter's part in the code does."""
     object_header = object.__basicsize__  # the entry reads arrays; a free-threaded Python's header is longer
-    digest = hashlib.sha256(repr((llvm.llvm_version_info, SYSTEM.linking, SYSTEM.clock(), object_header)).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    return _digest((_compiler_version(), SYSTEM.clock(), object_header), Path(__file__).parents[1].rglob("*.py"))
+
+
+def _digest(facts: object, sources: Iterable[Path]) -> str:
+    digest = hashlib.sha256(repr(facts).encode())
+    for path in sorted(sources):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -13,7 +13,7 @@ from staticgraph.executor.native.graph.kernel import Argument, Call, NativeKerne
 from staticgraph.executor.native.graph.nodes import Buffer, Control, Moving, Pointer
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.graph.schedule import Task, is_worth_interrupting, steps_of
-from staticgraph.executor.native.kernels.loop.kernel import LoopKernel
+from staticgraph.executor.native.kernels.loop.kernel import LoopKernel, compile_loops
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime import machine
 from staticgraph.executor.native.runtime.sites import Address, Capacity, NativeSite, PythonCall
@@ -29,7 +29,7 @@ class Assembler:
         self.registers = region.registers
         self.words = [0] * machine.HEADER_WORDS
         self.sites: list[NativeSite] = []
-        self.keep: list[object] = []
+        self.keep: list[object] = [compile_loops(region)]
         self.scratch_bytes, self.shares, self.depth = 8, 1, 0
         self.may_stop = False  # whether a signal may end the run in the task at hand
         self.unpolled_work = 0

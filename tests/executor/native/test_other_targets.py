@@ -9,7 +9,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.executor.native import target as targets
-from staticgraph.executor.native.codegen import jit
+from staticgraph.executor.native.codegen import compiler, jit
 from staticgraph.executor.native.kernels.matmul.microkernel import generate_microkernel
 from staticgraph.executor.native.kernels.matmul.shapes import tallest_tile
 from staticgraph.executor.native.target import AARCH64, current_target
@@ -21,7 +21,7 @@ from tests.support.subprocesses import in_subprocess
 
 @pytest.fixture
 def assembly_of(monkeypatch):
-    monkeypatch.setattr(llvm.TargetMachine, "emit_object", llvm.TargetMachine.emit_assembly)
+    monkeypatch.setattr(compiler, "_emit_object", llvm.TargetMachine.emit_assembly)
     monkeypatch.setattr(SYSTEM, "linking", Linking())
     return jit.compile_object
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from staticgraph.errors import Error
 from staticgraph.executor.interpreter import located
 from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.graph.describe import Loop
 from staticgraph.executor.native.graph.kernel import Argument, Call, NativeKernel, Use
+from staticgraph.executor.native.graph.loop_ir import Kernel
+from staticgraph.executor.native.graph.nodes import Control
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.kernels.loop.emit import generate_loop
 from staticgraph.executor.native.kernels.loop.vectorize import vectorize
@@ -17,10 +20,27 @@ from staticgraph.ops.gathering import RequirementError, index_error
 _LEAST_PREFETCHED = 1 << 13  # elements
 
 
+def _vectorized(loop: Loop, region: Region) -> tuple[Kernel, tuple[int, ...], int]:
+    kernel, sizes, work = vectorize(loop.kernel, region.target, region.tuning.min_blocked_size)
+    return kernel._replace(prefetches=region.threads > 1 and math.prod(sizes) >= _LEAST_PREFETCHED), sizes, work
+
+
+def _kernels(region: Region) -> Iterator[Kernel]:
+    for task in region.tasks:
+        if task.loop:
+            yield _vectorized(task.loop, region)[0]
+        for inner in task.node.attrs.regions if isinstance(task.node.attrs, Control) else ():
+            yield from _kernels(inner)
+
+
+def compile_loops(region: Region) -> list[jit.Code]:
+    """All of a step's loop kernels at once, on its threads. `LoopKernel` finds them loaded while this is kept."""
+    return jit.load_all(generate_loop, region.target, [(kernel,) for kernel in _kernels(region)], region.threads)
+
+
 class LoopKernel(NativeKernel):
     def __init__(self, loop: Loop, region: Region) -> None:
-        kernel, self.sizes, self.work = vectorize(loop.kernel, region.target, region.tuning.min_blocked_size)
-        self.kernel = kernel._replace(prefetches=region.threads > 1 and math.prod(self.sizes) >= _LEAST_PREFETCHED)
+        self.kernel, self.sizes, self.work = _vectorized(loop, region)
         self.guards = loop.guards
         self.code = jit.load(generate_loop, region.target, self.kernel)
         self.arguments: list[Argument] = [self.sizes[0], self.sizes[-1], *loop.arguments]
