@@ -152,11 +152,13 @@ class Executor(Guarded):
             check_flags(_RUN_FLAGS, (), {"use_program_cache": use_program_cache})
         misses = self._misses
         request, arrays, plan = self.prepare(program, feed, fetch_list, updates, use_program_cache)
+        request.selection.effects.start()
         try:
             while True:
                 try:
                     return plan.run(arrays, scope)
                 except CapacityExceeded as exceeded:
+                    request.selection.effects.start_again()
                     shapes = tuple([array.shape for array in arrays])
                     with self.lock:
                         request.grow(plan.capacities, plan.step, exceeded)

@@ -62,7 +62,7 @@ class Request:
     """One kind of run: a program, what to fetch, which feeds are given and which updates run."""
 
     def __init__(self, program: Program, feed: Mapping[Any, Any], fetch_list: Sequence[Any], updates: Any) -> None:
-        self.selection = select(with_inner_feeds(program, feed), flatten(fetch_list)[0], updates)
+        self.selection = select(with_inner_feeds(program, feed), flatten(fetch_list)[0], updates, feed)
         self.feeds = Feeds(self.selection, feed)
         self.capacities: dict[Atom, int] = {}
         for atom in sorted(atom for atom in self.selection.symbols if atom.kind == "capacity"):

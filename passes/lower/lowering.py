@@ -28,6 +28,7 @@ from staticgraph.ops.registry import Kind, OpDef
 from staticgraph.ops.tracing import Replay
 from staticgraph.ops.views import slice_axis, sum_to, with_shape
 from staticgraph.passes.lower.complex_pairs import split_control
+from staticgraph.passes.lower.effects import TOKEN, TOKEN_SLOT, TokenChain
 from staticgraph.passes.lower.selection import Selection
 from staticgraph.passes.lower.step import SEED_FEED, Options, Step, random_state_name
 from staticgraph.passes.rewriter.recorders import Wrapper, chained
@@ -45,6 +46,7 @@ class Lowering(Replay):
         self.step = Step(options)
         self.writes: dict[Variable, Any] = {}
         self.run_key: Any = None
+        self.effects = TokenChain(selection.effects, self.inline)
 
     def lower(self, shapes: Mapping[Variable, dims.Shape]) -> Step:
         selection, step = self.selection, self.step
@@ -62,6 +64,9 @@ class Lowering(Replay):
             )
             self.run(selection.ops)
         self.writes.update((self.values[slot], self.values[value]) for slot, value in selection.writes.items())
+        if self.effects.token is not None:
+            slot = self.declare(TOKEN_SLOT, TOKEN, "state")
+            slot.has_generated_name, self.writes[slot] = False, self.effects.token
         step.written = list(self.writes)
         step.block.outputs = [*(self.values[old] for old in selection.fetches), *self.writes.values()]
         step.block.remove_unused(step.results)
@@ -106,6 +111,8 @@ class Lowering(Replay):
             return self.inline(op.blocks[0], present(operands))
         if op.type == "cond" and (taken := _known_value(operands[0])) is not None:
             return self.inline(op.blocks[0 if taken else 1], operands[1:])
+        if op.has_effects:
+            return self.effects.record(op, operands, self.attrs(op))
         return super().record(op, operands)
 
     def adopt(self, old: Variable, new: Any, is_fresh: bool) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from staticgraph.errors import InvalidValueError
+from staticgraph.ir.dataflow import dependents
 from staticgraph.ir.dims import Atom, symbols_in
 from staticgraph.ir.graph import Op, Origin, Variable
 from staticgraph.ir.program import Program
+from staticgraph.ir.value import Value
 from staticgraph.ops.edits import settle
+from staticgraph.passes.lower.effects import Effects
 from staticgraph.passes.public.pruning import live_ops, update_values
 
 
@@ -24,9 +27,13 @@ class Selection:
     declared: list[Variable]  # the data and state that the run reads
     symbols: set[Atom]  # in attrs: the dims that must be known even if no feed that has them is read
     random_origin: Origin | None  # of its first random op, if it has one
+    effects: Effects = field(default_factory=Effects)
 
 
-def select(program: Program, fetch_list: Sequence[Any], updates: Any = None) -> Selection:
+def select(
+    program: Program, fetch_list: Sequence[Any], updates: Any = None, feed: Collection[Value | str] | None = None
+) -> Selection:
+    """What the fetches and the updates need, and the effects that `feed` is enough for; by default, all of them."""
     settle(program)
     block = program.global_block()
     all_updates = [op.outputs[0] for op in block.ops if op.type == "update"]
@@ -42,7 +49,7 @@ def select(program: Program, fetch_list: Sequence[Any], updates: Any = None) -> 
                 f"the fetch {variable.name!r} is inside a cond, scan or while_loop; return it from there"
             )
     fetches = [final.get(variable, variable) for variable in fetches]
-    ops = live_ops(program, [*fetches, *writes.values()], chosen)
+    ops = live_ops(program, [*fetches, *writes.values(), *_effects(program, feed)], chosen)
     read, known = _reads(ops, fetches, chosen), set(program.declared())
     for op in ops:  # an op may have been recorded on the output of one that was removed by hand
         for operand in op.inputs:
@@ -52,13 +59,36 @@ def select(program: Program, fetch_list: Sequence[Any], updates: Any = None) -> 
     for variable in fetches:
         if variable not in known:
             raise InvalidValueError(f"no op of the program computes the fetch {variable.name!r}")
-    nested = [*ops, *(inner for op in ops for child in op.blocks for b in child.walk() for inner in b.ops)]
+    nested = _with_inner_ops(ops)
     return Selection(
         program, ops, fetches, chosen, writes,
         declared=[variable for variable in program.declared() if variable in read],
-        symbols={atom for op in nested if op.attrs for atom in symbols_in(tuple(op.attrs.values()))},
+        symbols=_symbols(nested),
         random_origin=next((op.origin for op in nested if op.type == "random_key"), None),
     )  # fmt: skip
+
+
+def _with_inner_ops(ops: list[Op]) -> list[Op]:
+    return [*ops, *(inner for op in ops for child in op.blocks for block in child.walk() for inner in block.ops)]
+
+
+def _symbols(ops: list[Op]) -> set[Atom]:
+    return {atom for op in ops if op.attrs for atom in symbols_in(tuple(op.attrs.values()))}
+
+
+def _effects(program: Program, feed: Collection[Value | str] | None) -> list[Variable]:
+    """An output of each op that has effects, unless it needs a feed that is not given, or the size of one."""
+    ops = program.global_block().ops
+    effects = [op.outputs[0] for op in ops if op.has_effects]
+    if not effects or feed is None:
+        return effects
+    given = {program.variables.get(key) if isinstance(key, str) else program.find(key, "feed") for key in feed}
+    missing = [x for x in program.declared() if x.kind == "data" and x not in given]
+    unknown = {atom for x in missing for atom in symbols_in(x.shape)}
+    unknown -= {atom for x in given if x is not None for atom in symbols_in(x.shape)}
+    missing += [y for op in ops if unknown & _symbols(_with_inner_ops([op])) for y in op.outputs]
+    blocked = dependents(ops, missing)
+    return [effect for effect in effects if effect not in blocked]
 
 
 def _reads(ops: list[Op], fetches: list[Variable], chosen: set[Variable]) -> set[Variable]:

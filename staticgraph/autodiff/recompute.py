@@ -29,6 +29,8 @@ BARRIER = define(
 class Segment(Replay):
     """The ops whose serials lie in (first, last], recorded again on demand once the cotangent `after` exists."""
 
+    repeats_effects = False
+
     def __init__(self, first: int, last: int, after: Variable) -> None:
         super().__init__()
         self.first, self.last, self.after = first, last, after

@@ -24,6 +24,8 @@ _MIN_ARRAY_SIZE = 64  # a smaller one is saved whole, in one copy
 class Recompute(Replay):
     """Replays a forward block as part of a gradient."""
 
+    repeats_effects = False
+
     def __init__(self) -> None:
         super().__init__()
         self.copied: dict[Op, tuple[Op, int]] = {}  # for each new op with blocks: the old, and how many outputs it had

@@ -21,7 +21,8 @@ from staticgraph.ops.apply import localize
 from staticgraph.ops.control import scan
 from staticgraph.ops.control_ops import COND, SCAN, WHILE_LOOP, CapacityExceeded, present, scan_parts
 from staticgraph.ops.creation import IOTA, zeros
-from staticgraph.ops.elementwise import STOP_GRADIENT
+from staticgraph.ops.effects import EffectLog
+from staticgraph.ops.elementwise import ASSIGN, STOP_GRADIENT
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.random import RANDOM_KEY
 from staticgraph.ops.registry import Kind, OpDef
@@ -44,14 +45,15 @@ class Stage(Program):
 
     def run(self, keys: Sequence[Value]) -> list[Value]:
         """The outputs as Tensors, given the key of each random op."""
-        block, capacities = self.global_block(), Capacities()
+        block, capacities, effects = self.global_block(), Capacities(), EffectLog()
         block.remove_unused(self.outputs)
         while True:
-            replay = EagerReplay(keys, capacities)
+            replay = EagerReplay(keys, capacities, effects)
             replay.values.update(self.tensors)
             with contextlib.suppress(CapacityExceeded):  # the replay has raised that capacity for the next try
                 replay.run(block.ops)
                 return [replay.values[y] for y in self.outputs]
+            effects.start_again()
 
     def stand_in(self, tensor: Tensor) -> Variable:
         key = (tensor.vertex, id(tensor.array))
@@ -97,9 +99,9 @@ def run_staged(compute: Callable[[], Sequence[Value]]) -> list[Value]:
 class EagerReplay(Replay):
     """Runs recorded ops on Tensors, with Python's own branches and loops."""
 
-    def __init__(self, keys: Sequence[Value], capacities: Capacities) -> None:
+    def __init__(self, keys: Sequence[Value], capacities: Capacities, effects: EffectLog) -> None:
         super().__init__()
-        self.keys, self.capacities = keys, capacities
+        self.keys, self.capacities, self.effects = keys, capacities, effects
 
     def attrs(self, op: Op) -> Mapping[str, Any]:
         for atom in dims.symbols_in(tuple(op.attrs.values())):
@@ -117,6 +119,9 @@ class EagerReplay(Replay):
     def record(self, op: Op, operands: list[Any]) -> Sequence[Any]:
         if op.definition is RANDOM_KEY:
             return [self.keys[op.attrs["stream"] - 1]]
+        if op.definition.has_effect:
+            self.effects.perform(op.definition, operands[0].numpy(), op.attrs)
+            return [ASSIGN(operands[0])]
         if op.definition is COND:
             return self.inline(op.blocks[0 if operands[0] else 1], operands[1:])
         if op.definition is SCAN:

@@ -223,6 +223,11 @@ class Op:
         """Its sub-blocks, unless it is a user's composite, whose body shows only once it is decomposed."""
         return () if self.definition.is_composite else self.blocks
 
+    @property
+    def has_effects(self) -> bool:
+        """Whether it is an op such as `Print`, or holds one."""
+        return self.definition.has_effect or any(op.has_effects for block in self.blocks for op in block.ops)
+
     def restate(self, operands: Iterable[Any], attrs: Mapping[str, Any] | None = None) -> None:
         """A pass's edit: unlike one made by hand, it is trusted."""
         self._operands.store(operands)
@@ -380,9 +385,11 @@ class Block:
         self.program.version += 1
 
     def remove_unused(self, roots: Iterable[Variable], start: int = 0) -> None:
-        """Drop the ops from position `start` on that no root depends on."""
+        """Drop the ops from position `start` on that no root depends on, nor any effect."""
         ops = self._ops[start:]
-        kept = live(ops, roots).ops
+        kept, values = live(ops, roots)
+        if len(kept) < len(ops) and (effects := [op for op in set(ops).difference(kept) if op.has_effects]):
+            kept = live(ops, [*values, *(op.outputs[0] for op in effects)]).ops
         if len(kept) < len(ops):
             for op in set(ops).difference(kept):
                 self.forget(op.outputs)

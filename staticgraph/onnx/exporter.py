@@ -92,7 +92,7 @@ class _Reduction(Rebuild):
         self, definition: OpDef, operands: Sequence[Any], attrs: Mapping[str, Any], blocks: Sequence[Block]
     ) -> list[Any]:
         name, emitter = definition.name, EMITTERS.get(definition.name)
-        if definition.is_identity and emitter is None:
+        if definition.has_effect or (definition.is_identity and emitter is None):
             return [operands[0]]
         if name == "train_mode":
             return [as_value(False)]

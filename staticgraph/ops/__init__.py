@@ -27,6 +27,7 @@ from staticgraph.ops.maths import *
 from staticgraph.ops.normalization import *
 from staticgraph.ops.operands import *
 from staticgraph.ops.pooling import *
+from staticgraph.ops.printing import *
 from staticgraph.ops.products import *
 from staticgraph.ops.random import *
 from staticgraph.ops.reductions import *

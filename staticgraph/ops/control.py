@@ -76,7 +76,26 @@ def cond(pred: ValueLike, true_fn: Callable[[], Any], false_fn: Callable[[], Any
     second = _leaves_like(structure, results[1], "the false branch's result, like the true branch's,")
     for block, leaves, others in zip(blocks, (first, second), (second, first)):
         _finish(block, leaves, others)
-    return nests.unflatten(structure, apply(COND, [pred, *close(*blocks)], {}, blocks) if first else [])
+    return nests.unflatten(structure, apply_cond(pred, blocks))
+
+
+def apply_cond(predicate: Value, blocks: Sequence[Block]) -> list[Value]:
+    """The results of two traced branches, which may have none."""
+    count = len(blocks[0].outputs)
+    return apply(COND, [predicate, *close(*blocks)], {}, blocks)[:count] if _is_worth_keeping(blocks) else []
+
+
+def _is_worth_keeping(blocks: Sequence[Block]) -> bool:
+    """Every op has an output, so blocks that are there only for their effects get one. Idle ones are discarded."""
+    if blocks[0].outputs:
+        return True
+    has_effects = any(op.has_effects for block in blocks for op in block.ops)
+    for block in blocks:
+        if has_effects:
+            _finish(block, [True], [True])
+        else:
+            block.discard()
+    return has_effects
 
 
 def _finish(block: Block, leaves: Sequence[Any], others: Sequence[Any]) -> None:
@@ -198,7 +217,8 @@ def scan(
         outputs = _scan_eagerly(step, _starts(initial), rows, length, reverse)
     else:
         carry, body = _settle(initial, lambda carry: trace_scan_body(lambda i, c, x: step(c, x), carry, rows))
-        if not body.outputs:
+        count = len(body.outputs)
+        if not _is_worth_keeping([body]):
             outputs = []
         elif checkpoint is None:
             outputs = apply_scan(body, carry, rows, length, bool(reverse), None)
@@ -207,6 +227,7 @@ def scan(
             inline = lambda i, c, x: Replay().inline(body, [i, *c, *x, *captured])
             outputs = scan_in_segments(inline, carry, rows, length, bool(reverse), checkpoint)
             body.discard()
+        outputs = outputs[:count]
     return nests.unflatten(carry_structure, outputs), nests.unflatten(ys_structure, outputs[len(initial) :])
 
 

@@ -86,6 +86,7 @@ class OpDef:
     is_loop: bool = False  # its blocks run many times
     is_call: bool = False  # it runs its one block once, on its operands; only its name or its gradient is its own
     may_fail: bool = False  # so it must not run where the program would not have run it
+    has_effect: bool = False  # it returns its operand, and runs once for what it does meanwhile, read or not
 
     axes: AxisRule | None = None
     linear_in: tuple[Container[int], ...] = ()  # sets of operands: it is linear in each set while the rest are fixed

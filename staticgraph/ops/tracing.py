@@ -47,6 +47,8 @@ def close(*blocks: Block) -> list[Variable]:
 class Replay:
     """Records ops again on other operands, wherever the context points. `values` maps old variables to new."""
 
+    repeats_effects = True  # not in a copy that runs beside the original, as a gradient's does
+
     def __init__(self) -> None:
         self.values: dict[Any, Any] = {None: None}
 
@@ -73,6 +75,8 @@ class Replay:
         return op.attrs
 
     def record(self, op: Op, operands: list[Any]) -> Sequence[Any]:
+        if op.definition.has_effect and not self.repeats_effects:
+            return [ASSIGN(operands[0])]
         if op.blocks:
             return op.definition.rebuild(op, operands, self.attrs(op), self.inline)
         return apply(op.definition, operands, self.attrs(op))

@@ -33,12 +33,13 @@ DRAWS = ("grad/draws/root", "grad/draws/before")  # no user's name can clash wit
 class FedDraws(Replay):
     """A copy of a program whose random keys come from the eager sequence, through the two feeds `DRAWS`.
 
-    With `is_pure` its state is fed too, and never written.
+    With `is_pure` its state is fed too, and never written, and it has no effects.
     """
 
     def __init__(self, program: Program, is_pure: bool) -> None:
         super().__init__()
         self.program, self.is_pure = Program(), is_pure
+        self.repeats_effects = not is_pure
         self.program.name_counts = dict(program.name_counts)
         for old in program.declared():
             self.values[old] = declare(self.program, old.name, old.spec, "data" if is_pure else old.kind)

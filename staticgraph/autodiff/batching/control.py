@@ -81,7 +81,7 @@ def _standing_in(active: Value, items: Sequence[Rows]) -> list[Rows]:
 
 def _for_active_rows(batcher: Batcher, block: Block, arguments: Sequence[Rows], active: Value) -> list[Value]:
     """The block's outputs, with the batch first. Some row must be active, and only those that are mean anything."""
-    return [along(y, 0, batcher.size) for y in batcher.inline(block, _standing_in(active, arguments))]
+    return [along(y, 0, batcher.size) for y in batcher.inline_for(active, block, _standing_in(active, arguments))]
 
 
 def _cond(batcher: Batcher, op: Op, operands: list[Any]) -> list[Rows]:
@@ -153,8 +153,8 @@ def _while_any_row_goes_on(batcher: Batcher, op: Op, carry: list[Rows], captured
     def step(index: Value, state: list[Value]) -> list[Value]:
         *values, trips, active = state
         arguments = _standing_in(active, [*(Batched(x, 0) for x in values), *captured])
-        outputs = batcher.inline(body, [index, *arguments])
-        (goes_on,) = batcher.inline(test, [index + 1, *outputs, *arguments[len(values) :]])
+        outputs = batcher.inline_for(active, body, [index, *arguments])
+        (goes_on,) = batcher.inline_for(active, test, [index + 1, *outputs, *arguments[len(values) :]])
         values = [_select(active, along(new, 0, size), old) for new, old in zip(outputs, values)]
         return [*values, trips + as_value(active, int64), active & along(goes_on, 0, size)]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from staticgraph.ir.dims import Size
 from staticgraph.ir.dtypes import is_differentiable
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ir.value import Value
-from staticgraph.ops.control_ops import INDEX, apply_scan, trace_scan_body
+from staticgraph.ops.control_ops import INDEX, apply_scan, record_cond, trace_scan_body
 from staticgraph.ops.creation import IOTA
 from staticgraph.ops.elementwise import STOP_GRADIENT
 from staticgraph.ops.expansion import body_of
@@ -25,9 +27,10 @@ from staticgraph.ops.tracing import Replay, close, trace
 class Batcher(Replay):
     """Its values are `Rows`. An op that reads no batch is recorded as it was, once."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, active: Sequence[Value] = ()) -> None:
         super().__init__()
         self.size = size
+        self.active = active  # which rows would have entered each block around this op; the rest only stand in
 
     def inline(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
         for old, new in zip(block.inputs, arguments, strict=True):
@@ -49,6 +52,9 @@ class Batcher(Replay):
             return super().record(op, operands)
         if definition in CONTROL_RULES:
             return CONTROL_RULES[definition](self, op, operands)
+        if definition.has_effect:
+            self.for_each_active_row(op, operands[0])
+            return operands
         outputs = on_whole_batch(op, operands, self.size)
         if outputs is not None:
             return outputs
@@ -60,7 +66,7 @@ class Batcher(Replay):
 
     def through_body(self, op: Op, operands: Sequence[Rows]) -> list[Rows]:
         body = op.blocks[0] if op.blocks else body_of(op, origin=op.origin)
-        return Batcher(self.size).inline(body, [x for x in operands if x is not None])
+        return Batcher(self.size, self.active).inline(body, [x for x in operands if x is not None])
 
     def row_by_row(self, op: Op, operands: Sequence[Rows]) -> list[Batched]:
         """What is right for any op: a scan over the batch."""
@@ -72,6 +78,22 @@ class Batcher(Replay):
         batches = [along(x, 0, self.size) for x in operands if is_batched(x)]
         outputs = apply_scan(trace_scan_body(step, [], batches), [], batches, self.size, False, None)
         return [Batched(y, 0) for y in outputs]
+
+    def for_each_active_row(self, op: Op, x: Batched) -> None:
+        def step(index: Value, carry: list[Value], rows: list[Value]) -> Sequence[Value]:
+            def perform() -> list[Value]:
+                op.definition(rows[0], **op.attrs)
+                return [index]
+
+            is_active = functools.reduce(operator.and_, rows[1:], as_value(True))
+            return record_cond(is_active, perform, lambda: [index])
+
+        batches = [along(x, 0, self.size), *self.active]
+        apply_scan(trace_scan_body(step, [], batches), [], batches, self.size, False, None)
+
+    def inline_for(self, active: Value, block: Block, arguments: Sequence[Any]) -> list[Any]:
+        """The outputs of a block that only some rows would enter."""
+        return Batcher(self.size, [*self.active, active]).inline(block, arguments)
 
     def map(self, function: Callable[..., Sequence[Value | None]], arguments: Sequence[Rows]) -> list[Rows]:
         """`function` of each row. None passes through, on the way in and on the way out."""

@@ -15,11 +15,12 @@ from staticgraph.ir.dims import may_equal
 from staticgraph.ir.dtypes import bool_
 from staticgraph.ir.graph import Block
 from staticgraph.ir.value import Value
-from staticgraph.ops.apply import apply, localize
-from staticgraph.ops.control_ops import COND, INDEX, apply_while
+from staticgraph.ops.apply import localize
+from staticgraph.ops.control import apply_cond
+from staticgraph.ops.control_ops import INDEX, apply_while
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_value
-from staticgraph.ops.tracing import close, trace
+from staticgraph.ops.tracing import trace
 from staticgraph.ops.views import with_shape
 from staticgraph.tracing.convert.aliases import same_objects
 from staticgraph.tracing.convert.jumps import FLAG, RESULT, RETURNED
@@ -167,9 +168,7 @@ def _record_cond(condition: Any, blocks: Sequence[Block], leaves: Sequence[Leaf]
     for side, block in enumerate(blocks):
         with using(block=block):
             block.outputs = [localize(leaf.value(side), block) for leaf in leaves]
-        if not leaves:
-            block.discard()
-    return apply(COND, [condition, *close(*blocks)], {}, blocks) if leaves else []
+    return apply_cond(condition, blocks)
 
 
 class _Carry:
