@@ -28,7 +28,7 @@ FAMILIES = {
     "Activations": ("activations",),
     "Layers": ("normalization", "attention", "dropout", "convolution", "pooling", "resizing", "sampling"),
     "Losses": ("losses", "ctc"),
-    "Control flow": ("control",),
+    "Control flow": ("control", "printing"),
 }
 INTRODUCTION = """# Ops
 
@@ -80,7 +80,7 @@ def dtypes(name):
 
 
 def row(name):
-    function, definition = FUNCTIONS[name], REGISTRY.get(name.rpartition(".")[2])
+    function, definition = FUNCTIONS[name], REGISTRY.get(name.rpartition(".")[2].lower())
     signature = inspect.signature(function)
     parameters = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in signature.parameters.values()]
     call = "x[index]" if name == "getitem" else f"{name}{inspect.Signature(parameters)}"

@@ -20,6 +20,7 @@ case("lgamma", special.gammaln, np.array([-2.6, -0.4, 0.7, 3.2, 11.3]), exports=
 case("digamma", special.digamma, 9 * POSITIVE, exports=False)
 case("polygamma", lambda x: special.polygamma(2, x), 1 + POSITIVE, call=lambda x: sg.polygamma(2, x), exports=False)
 
+case("Print", lambda x: x, ROW, kinds="bif")
 case("moveaxis", np.moveaxis, CUBE, source=(0, -1), destination=(1, 0), kinds="bif")
 case("diag", np.diag, ROW, k=-1, kinds="bif")
 case("trace", np.trace, CUBE, offset=1, axis1=-2, axis2=-1, kinds="if")
