@@ -9,13 +9,10 @@ import pytest
 import staticgraph as sg
 from tests.support.op_table import CASES, leaves
 from tests.support.op_table.base import values
+from tests.support.op_table.checks import assert_close, floats
 
 ORDERS = 3
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
-
-
-def floats(case):
-    return [i for i, x in enumerate(case.inputs) if x is not None and x.dtype.kind == "f" and np.isfinite(x).all()]
 
 
 def tensors(case, arrays=None):
@@ -38,14 +35,6 @@ def derivatives(case, function, arguments, gradients):
 
 def eager_gradients(total, sources, create_graph):
     return sg.grad(total, sources, create_graph=create_graph, allow_unused=True)
-
-
-def assert_close(got, expected, tolerance=1e-10):
-    assert len(got) == len(expected)
-    for a, b in zip(map(np.asarray, got), map(np.asarray, expected)):
-        assert a.shape == b.shape
-        scale = np.abs(b[np.isfinite(b)].astype("float64")).max(initial=1)
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale)
 
 
 def from_a_program(case):

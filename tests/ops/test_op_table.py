@@ -9,14 +9,11 @@ import staticgraph as sg
 from staticgraph.passes import PRIMITIVES, decompose
 from tests.support.op_table import CASES, first_rows, leaves
 from tests.support.op_table.base import values
+from tests.support.op_table.checks import assert_close, floats, new_program
 from tools import op_docs
 
 ORDERS = 3
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
-
-
-def floats(case):
-    return [i for i, x in enumerate(case.inputs) if x is not None and x.dtype.kind == "f" and np.isfinite(x).all()]
 
 
 def each_of(cases):
@@ -28,27 +25,17 @@ def each_of(cases):
 each_float_case = each_of([case for case in CASES if floats(case)])
 
 
-def new_program():
-    program = sg.Program()
-    program.random_seed = 0
-    return program
-
-
 def run(backend, program, feed, fetches):
     return sg.Executor(backend).run(program, feed, fetches) if fetches else []
 
 
-def assert_close(got, expected, tolerance=1e-10):
-    assert len(got) == len(expected)
-    for a, b in zip(got, map(np.asarray, expected)):
-        assert a.shape == b.shape
-        scale = np.abs(b[np.isfinite(b)].astype("float64")).max(initial=1)
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale)
+def has_composites(program):
+    return any(op.type not in PRIMITIVES for block in program.blocks for op in block.ops)
 
 
 def fully_decomposed(program):
     decomposed = decompose(program)
-    assert {op.type for block in decomposed.blocks for op in block.ops} <= PRIMITIVES
+    assert not has_composites(decomposed)
     return decomposed
 
 
@@ -72,7 +59,8 @@ def test_values(case, backend):
     fetches = [y for ys in outputs.values() for y in ys]
     results = dict(zip(fetches, run(backend, program, feed, fetches)))
     assert [(y.shape, y.dtype) for y in fetches] == [(results[y].shape, results[y].dtype) for y in fetches]
-    assert_close(run(backend, fully_decomposed(program), feed, fetches), [results[y] for y in fetches], 1e-6)
+    if has_composites(program):
+        assert_close(run(backend, fully_decomposed(program), feed, fetches), [results[y] for y in fetches], 1e-6)
     if case.reference is None:  # a random op: the back ends draw the same
         assert_close([results[y] for y in fetches], run("numpy", program, feed, fetches), 1e-5)
         return
@@ -88,12 +76,15 @@ def test_values(case, backend):
 class Derivatives:
     """A case's gradients of each order. `totals[k]` is a random projection of order k, and `grads[k]` its gradients."""
 
-    def __init__(self, case, unwanted=None, unused=None, dynamic=False, decompose_first=False, arrays=None):
+    def __init__(
+        self, case, unwanted=None, unused=None, dynamic=False, decompose_first=False, arrays=None, orders=ORDERS
+    ):
         self.program = new_program()
         with sg.program_guard(self.program):
             arguments, self.feed = case.declare(dynamic, arrays)
             self.outputs = leaves(case.function(*arguments))
         self.sources = [arguments[i] for i in floats(case) if i != unwanted]
+        self.is_composite = has_composites(self.program)
         if decompose_first:
             self.program = fully_decomposed(self.program)
         self.totals, self.grads = [], []
@@ -101,14 +92,18 @@ class Derivatives:
             # The sine makes cotangents depend on the inputs, so a linear op's rule is differentiated too.
             used = [y for i, y in enumerate(self.outputs) if y.dtype.kind == "f" and i != unused]
             parts = [sg.sin(y + values(*shape, seed=5)) for y, shape in zip(used, output_shapes(case, unused))]
-            for order in range(ORDERS if used else 0):
+            for order in range(orders if used else 0):
                 self.totals.append(sg.add_n([part.sum() for part in parts]))
                 self.grads.append(sg.gradients(self.totals[-1], self.sources, unconnected="zero"))
                 shapes = [self.feed[x.name].shape for x in self.sources]
                 parts = [g * values(*shape, seed=order) for g, shape in zip(self.grads[-1], shapes)]
 
+    @property
+    def all_grads(self):
+        return [g for grads in self.grads for g in grads]
+
     def run(self, backend="numpy", program=None):
-        return run(backend, program or self.program, self.feed, [g for grads in self.grads for g in grads])
+        return run(backend, program or self.program, self.feed, self.all_grads)
 
     def check_against_finite_differences(self, case):
         executor, step = sg.Executor("numpy"), 1e-4
@@ -149,20 +144,22 @@ def test_gradients(case):
         if variant and not is_first:  # the rules are what varies, so the op's first case stands for the back ends
             Derivatives(case, **variant).check_against_finite_differences(case)
             continue
-        plain, decomposed = Derivatives(case, **variant), Derivatives(case, **variant, decompose_first=True)
+        plain = Derivatives(case, **variant)
         expected = plain.check_against_finite_differences(case)
         assert_close(plain.run("native"), expected)
-        assert_close(decomposed.run("numpy"), expected)
-        assert_close(decomposed.run("native"), expected)
+        if plain.is_composite:
+            decomposed = Derivatives(case, **variant, decompose_first=True)
+            assert_close(decomposed.run("numpy"), expected)
+            assert_close(decomposed.run("native"), expected)
         if not variant:
             assert_close(plain.run("numpy", fully_decomposed(plain.program)), expected)
 
 
 @each_float_case
 def test_dynamic_dims(case):
-    fixed, dynamic = Derivatives(case), Derivatives(case, dynamic=True, decompose_first=False)
-    expected = run("numpy", fixed.program, fixed.feed, fixed.outputs + [g for gs in fixed.grads[:2] for g in gs])
-    fetches = dynamic.outputs + [g for grads in dynamic.grads[:2] for g in grads]
+    fixed, dynamic = Derivatives(case, orders=2), Derivatives(case, dynamic=True, orders=2)
+    expected = run("numpy", fixed.program, fixed.feed, fixed.outputs + fixed.all_grads)
+    fetches = dynamic.outputs + dynamic.all_grads
     assert_close(run("numpy", dynamic.program, dynamic.feed, fetches), expected)
     assert_close(run("numpy", fully_decomposed(dynamic.program), dynamic.feed, fetches), expected)
 
@@ -171,7 +168,7 @@ def test_dynamic_dims(case):
 @each_float_case
 def test_decomposing_first_keeps_the_gradients_at_kinks(case):
     ties = tuple(np.round(x) if i in floats(case) else x for i, x in enumerate(case.inputs))
-    plain, decomposed = (Derivatives(case, arrays=ties, decompose_first=first) for first in (False, True))
+    plain = Derivatives(case, arrays=ties)
     expected = plain.run()
-    if all(np.isfinite(grad).all() for grad in expected):  # otherwise the ties are poles
-        assert_close(decomposed.run(), expected, 1e-7)
+    if plain.is_composite and all(np.isfinite(grad).all() for grad in expected):  # otherwise the ties are poles
+        assert_close(Derivatives(case, arrays=ties, decompose_first=True).run(), expected, 1e-7)

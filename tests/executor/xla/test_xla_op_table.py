@@ -10,9 +10,9 @@ import staticgraph as sg
 from staticgraph.ir.dtypes import is_inexact
 from staticgraph.ops.random import THREEFRY
 from staticgraph.ops.registry import REGISTRY, Kind
-from tests.ops.test_op_table import assert_close, floats, new_program
 from tests.support.op_table import CASES, leaves
 from tests.support.op_table.base import values
+from tests.support.op_table.checks import assert_close, floats, new_program
 from tools.fuzz.compare import check
 from tools.fuzz.generate import generate
 
