@@ -72,7 +72,7 @@ class _Unknown:
         return _real("divide", other, self)
 
     def __pow__(self, other: Any) -> Any:
-        if isinstance(self, Dim) and type(other) is int and other >= 0:
+        if isinstance(self, Symbolic) and type(other) is int and other >= 0:
             return math.prod([self] * other)
         return _real("power", self, other)
 
@@ -135,7 +135,14 @@ def _real(function: str, a: Any, b: Any) -> Any:
     return RealDim(function, a, b) if _is_number(a) and _is_number(b) else NotImplemented
 
 
-class Dim(_Unknown):
+class Symbolic(_Unknown):
+    """A whole number that is no Python int: a Dim, or an Extent while a plan is made."""
+
+    __slots__ = ()
+    is_known = False  # whether it can be compared
+
+
+class Dim(Symbolic):
     """A size that is known only at run time. It works in shapes and in arithmetic."""
 
     __slots__ = ("terms", "_hash")
@@ -186,7 +193,7 @@ class Dim(_Unknown):
 
 
 def is_size(value: Any) -> bool:
-    return isinstance(value, int | np.integer | Dim)
+    return isinstance(value, int | np.integer | Symbolic)
 
 
 def _terms(size: Any) -> tuple[tuple[Monomial, int], ...]:
@@ -234,6 +241,8 @@ def _floordiv(a: Size, b: Size) -> Size:
 
 def is_nonnegative(size: Size) -> bool:
     """Whether the size is provably at least zero."""
+    if not isinstance(size, Dim):
+        return size >= 0
     return all(factor >= 0 and all(map(_is_nonnegative_atom, atoms)) for atoms, factor in _terms(size))
 
 
@@ -288,7 +297,7 @@ def shapes_may_equal(a: Shape, b: Shape) -> bool:
 
 
 def is_static(shape: Shape) -> bool:
-    return all(type(size) is int for size in shape)
+    return all(type(size) is int or (isinstance(size, Symbolic) and size.is_known) for size in shape)
 
 
 def _broadcast(*sizes: Size) -> Size:
@@ -355,8 +364,8 @@ def symbols_in(item: Any) -> Iterator[Atom]:
 
 
 def as_size(value: Any, what: str = "a size") -> Size:
-    if isinstance(value, Dim):
-        return value
+    if isinstance(value, Symbolic):
+        return value  # type: ignore[return-value]
     try:
         if not isinstance(value, bool | np.bool_):
             return operator.index(value)
@@ -371,8 +380,12 @@ def as_shape(shape: Any) -> Shape:
     return tuple([as_size(size, "a shape's entry") for size in (shape if is_sequence else [shape])])
 
 
+def _may_be_size(n: Any) -> bool:
+    return isinstance(n, Symbolic) and (not n.is_known or n >= 0)
+
+
 def check_shape(shape: Any) -> Shape:
-    if type(shape) is not tuple or not all(isinstance(n, Dim) or (type(n) is int and n >= 0) for n in shape):
+    if type(shape) is not tuple or not all((type(n) is int and n >= 0) or _may_be_size(n) for n in shape):
         raise InvalidValueError(f"expected a shape of sizes that are at least 0, got {shape!r}")
     if len(shape) > MAX_RANK:
         raise InvalidValueError(f"expected at most {MAX_RANK} axes, got {len(shape)}")

@@ -12,7 +12,7 @@ import numpy as np
 import staticgraph as sg
 from staticgraph.errors import InvalidAxisError, InvalidTypeError, InvalidValueError, TooLargeError, warn
 from staticgraph.ir.context import context
-from staticgraph.ir.dims import Dim, RealDim
+from staticgraph.ir.dims import RealDim, Symbolic
 from staticgraph.ir.dtypes import (
     DTYPES,
     REAL,
@@ -63,7 +63,7 @@ def _infer_constant(value: np.ndarray) -> Spec:
 
 
 def _infer_dim_value(dim: Any) -> Spec:
-    expect(type(dim) in (int, Dim), "a size", dim)
+    expect(type(dim) is int or isinstance(dim, Symbolic), "a size", dim)
     return Spec((), int64)
 
 
@@ -183,7 +183,7 @@ def _warn_of_lost_digits(items: Iterable[Any]) -> None:
 def constant(value: ValueLike, dtype: DTypeLike | None = None) -> Value:
     """A copy of `value`. An array keeps its dtype; Python floats get the default float and ints int64."""
     dtype = None if dtype is None else as_dtype(dtype)
-    if isinstance(value, Dim | RealDim):
+    if isinstance(value, Symbolic | RealDim):
         return as_value(value, dtype)
     return given(CONSTANT(value=to_array(value, dtype)), dtype is not None or hasattr(value, "dtype"))
 
@@ -205,13 +205,13 @@ def as_value(item: ValueLike, dtype: np.dtype | None = None) -> Value:
     """`item` as a Variable or Tensor, of `dtype` if one is given."""
     if isinstance(item, Value):
         return item if dtype is None or item.dtype is dtype else CAST(item, dtype=dtype)
-    if isinstance(item, Dim):
+    if isinstance(item, Symbolic):
         return as_value(DIM_VALUE(dim=item), dtype)
     if isinstance(item, RealDim):
         function = getattr(sg, item.function)
         arguments = [as_value(a, common_dtype(result_dtype(a), float64)) for a in item.arguments]
         return as_value(function(*arguments), result_dtype(item) if dtype is None else dtype)
-    if isinstance(item, list | tuple) and _holds(item, (Value, Dim, RealDim)):
+    if isinstance(item, list | tuple) and _holds(item, (Value, Symbolic, RealDim)):
         is_wide = dtype is not None and real_dtype(dtype) is float64
         parts = [as_value(part, dtype) for part in item] if is_wide else item  # so no number is rounded
         return as_value(sg.stack(parts), dtype)
@@ -235,11 +235,11 @@ def result_dtype(*items: Any) -> np.dtype:
             of_values.append(item.dtype)
         elif isinstance(item, list | tuple):
             has_values = _holds(item, (Value,))
-            if has_values or any(isinstance(part, Dim | RealDim | list | tuple) for part in item):
+            if has_values or any(isinstance(part, Symbolic | RealDim | list | tuple) for part in item):
                 (of_values if has_values else of_numbers).append(result_dtype(*item))
             else:
                 (of_arrays if _holds_array(item) else of_numbers).append(as_dtype(to_array(item).dtype))
-        elif type(item) in (bool, int, Dim):
+        elif type(item) in (bool, int) or isinstance(item, Symbolic):
             of_numbers.append(bool_ if type(item) is bool else int64)
         elif type(item) is complex or (type(item) is RealDim and item.is_complex):
             of_numbers.append(complex_dtype(get_default_dtype()))

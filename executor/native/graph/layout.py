@@ -11,6 +11,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from staticgraph.ir.extents import by_divisibility, divides
+
 Mode = tuple[int, int]  # a digit's size and its stride
 
 
@@ -76,15 +78,15 @@ def compose(outer: Layout, inner: Layout) -> Layout | None:
         return layout_of([(size, step * stride) for size, step in inner.modes], outer.offset + inner.offset * stride)
     sizes = [size for size, _ in outer.modes]
     weights = dense_strides(sizes)
-    digits = [inner.offset // weight % size for weight, size in zip(weights, sizes)]
+    digits = _digits(inner.offset, weights)
     low, high, modes = list(digits), list(digits), []
     for size, stride in inner.modes:
         pieces = []
-        while size > 1 and stride:
-            digit = next(i for i, weight in enumerate(weights) if weight <= abs(stride))
-            step, misaligned = divmod(stride, weights[digit])
-            count = size if abs(step) * (size - 1) < sizes[digit] else sizes[digit] // abs(step)
-            if misaligned or count < 2 or size % count:
+        while size not in (0, 1) and stride:
+            digit = next(i for i, weight in enumerate(weights) if divides(weight, stride))
+            step = stride // weights[digit]
+            count = _steps_within(size, abs(step), sizes[digit])
+            if count in (0, 1):
                 return None
             (high if step > 0 else low)[digit] += step * (count - 1)
             pieces.append((count, step * outer.modes[digit][1]))
@@ -95,6 +97,21 @@ def compose(outer: Layout, inner: Layout) -> Layout | None:
     return layout_of(modes, outer.offset + sum(digit * stride for digit, (_, stride) in zip(digits, outer.modes)))
 
 
+def _digits(index: int, weights: Sequence[int]) -> list[int]:
+    digits = []
+    for weight in weights:
+        digits.append(index // weight if divides(weight, index) or index >= weight else 0)
+        index -= digits[-1] * weight
+    return digits
+
+
+def _steps_within(count: int, step: int, size: int) -> int:
+    """How many of `count` steps stay within a digit of that size, or 0 if they leave it halfway."""
+    if divides(step, size) and divides(size // step, count):
+        return size // step
+    return count if step * (count - 1) < size else 0
+
+
 @functools.lru_cache(4096)
 def cuts(layout: Layout) -> frozenset[int]:
     """The boundaries between its digits, each as the size of everything that runs faster."""
@@ -103,12 +120,13 @@ def cuts(layout: Layout) -> frozenset[int]:
 
 def nest(boundaries: Iterable[int]) -> bool:
     """Whether one loop nest can have all these cuts."""
-    return all(larger % smaller == 0 for smaller, larger in itertools.pairwise(sorted(boundaries)))
+    return all(itertools.starmap(divides, itertools.pairwise(sorted(boundaries, key=by_divisibility))))
 
 
 def sizes_between(boundaries: Iterable[int], size: int) -> list[int]:
     """The loop nest with these cuts, outermost first."""
-    return [larger // smaller for larger, smaller in itertools.pairwise(sorted({1, size, *boundaries}, reverse=True))]
+    chain = sorted({1, size, *boundaries}, key=by_divisibility, reverse=True)
+    return [larger // smaller for larger, smaller in itertools.pairwise(chain)]
 
 
 def split(layout: Layout, shape: Sequence[int]) -> list[list[Mode]] | None:
@@ -116,12 +134,12 @@ def split(layout: Layout, shape: Sequence[int]) -> list[list[Mode]] | None:
     modes, axes = list(layout.modes), []
     for length in reversed(shape):
         taken = []
-        while length > 1:
+        while length not in (0, 1):
             size, stride = modes.pop()
-            if size > length and size % length == 0:
+            if size != length and divides(length, size):
                 modes.append((size // length, stride * length))
                 size = length
-            if length % size:
+            if not divides(size, length):
                 return None
             taken.append((size, stride))
             length //= size
@@ -141,7 +159,7 @@ def strides_along(layout: Layout, shape: Sequence[int]) -> tuple[int, ...] | Non
 def covers_once(layout: Layout, size: int) -> bool:
     """Whether it reaches each of `size` elements exactly once."""
     reach = 1
-    for count, stride in sorted(layout.modes, key=lambda mode: abs(mode[1])):
+    for count, stride in sorted(layout.modes, key=lambda mode: by_divisibility(mode[1])):
         if abs(stride) != reach:
             return False
         reach *= count

@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from staticgraph.executor.native.graph.nodes import REDUCTIONS, RUNNING
+
+
+@dataclass(frozen=True)
+class Word:
+    """In place of a size, a stride or an attr: the number that a call passes this many words after its pointers."""
+
+    index: int
+
+    def __str__(self) -> str:
+        return f"n{self.index}"
 
 
 class Value(NamedTuple):
@@ -30,7 +41,7 @@ class Store(NamedTuple):
 class Kernel(NamedTuple):
     """Loops from outermost to innermost; those from `outer` on are what the reductions run along.
 
-    A size of 0 is given at run time: always the first, and the last of an epilogue or of a sum over rows.
+    A first or last size of 0 is given at run time: always the first, and the last of an epilogue or of a sum over rows.
     """
 
     sizes: tuple[int, ...]
@@ -44,6 +55,8 @@ class Kernel(NamedTuple):
     is_ragged: bool = False  # whether that loop may end in a part of a vector
     has_long_sums: bool = False  # too long for float32, so they are kept in float64
     is_blocked: bool = False  # whether the last two loops go by blocks, in which some arrays are transposed
+    longest_row: int = 0  # that the last loop can have, or 0 if that is not known
+    word_count: int = 0
     prefetches: bool = False  # whether other cores may hold the lines that it writes
 
     def __str__(self) -> str:
@@ -52,13 +65,17 @@ class Kernel(NamedTuple):
         )
         lines = [f"for {loops}:"]
         for i, value in enumerate(self.values):
-            place = [f"arg{value.argument}"] * (value.argument >= 0) + [str(list(value.strides))] * bool(value.strides)
+            place = [f"arg{value.argument}"] * (value.argument >= 0) + [_listed(value.strides)] * bool(value.strides)
             items = [*place, *(f"%{operand}" for operand in value.operands), *map(str, value.attrs)]
             lines.append(f"  %{i}: {value.dtype} = {value.op} {' '.join(items)}")
         lines += [
-            f"  arg{s.argument} {list(s.strides)} {'+=' if s.accumulates else '='} %{s.value}" for s in self.stores
+            f"  arg{s.argument} {_listed(s.strides)} {'+=' if s.accumulates else '='} %{s.value}" for s in self.stores
         ]
         return "\n".join(lines)
+
+
+def _listed(strides: tuple[int, ...]) -> str:
+    return f"[{', '.join(map(str, strides))}]"
 
 
 def loops_of(strides: tuple[int, ...]) -> int:

@@ -8,16 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from staticgraph.executor.native.codegen.llvm import I64, Function, Type, Val
+from staticgraph.executor.native.codegen.llvm import I32, I64, Function, Type, Val
 from staticgraph.executor.native.codegen.transposing import run_length, runs_to_vectors, vectors_to_runs
 
 BLOCK_ROWS = 16
 
 
+def lane_offsets(fn: Function, stride: Val | int, lanes: int) -> Val:
+    """Each lane's distance from the first, in as few bits as surely hold it."""
+    if isinstance(stride, Val):
+        return fn.vector(I64, range(lanes)) * stride
+    return fn.vector(I32 if abs(stride) * lanes < 2**27 else I64, [lane * stride for lane in range(lanes)])
+
+
 class Block:
     """Lane `l` of row `r` stands for the element `r + l * stride` from `start`."""
 
-    def __init__(self, vector: Type, start: Val, stride: int, rows: Val, mask: Val | None) -> None:
+    def __init__(self, vector: Type, start: Val, stride: Val | int, rows: Val, mask: Val | None) -> None:
         self.fn: Function = start.fn
         self.vector, self.start, self.stride, self.rows, self.mask = vector, start, stride, rows, mask
         self.run = vector.times(min(vector.lanes, run_length(self.fn.target, vector.bits // 8)))
@@ -58,4 +65,4 @@ class Block:
             start = self.start.offset(vector, first)
             by_runs(first, [start.offset(vector, offset) for offset in offsets])
         with fn.loop(whole, self.rows) as row:
-            by_lanes(row, self.start.offset(vector, row).offset(vector, fn.vector(I64, offsets)))
+            by_lanes(row, self.start.offset(vector, row).offset(vector, lane_offsets(fn, self.stride, vector.lanes)))

@@ -1,8 +1,8 @@
 """LLVM for a loop kernel: explicit vectors, masked tails, and each value in the outermost loop it can be in.
 
-A kernel is `i32 f(arguments, begin, end, scratch)`. `arguments` holds the first and last loops' sizes, then pointers;
-`begin` and `end` count the first loop's steps. It returns 0, or one more than the number of the guard that failed,
-with the offending index in `scratch`. An epilogue has the signature that the matmul calls.
+A kernel is `i32 f(arguments, begin, end, scratch)`. `arguments` holds the first and last loops' sizes, then pointers,
+then each `Word`; `begin` and `end` count the first loop's steps. It returns 0, or one more than the number of the guard
+that failed, with the offending index in `scratch`. An epilogue has the signature that the matmul calls.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from contextlib import contextmanager, nullcontext
 
 from staticgraph.executor.native.codegen.llvm import F64, I1, I8, I32, I64, PTR, VOID, Cell, Function, Type, Val
 from staticgraph.executor.native.codegen.maths import POINTWISE, element_type
-from staticgraph.executor.native.graph.loop_ir import Kernel, Store, Value, dependencies, is_crosswise
+from staticgraph.executor.native.graph.loop_ir import Kernel, Store, Value, Word, dependencies, is_crosswise
 from staticgraph.executor.native.graph.nodes import REDUCTIONS, RUNNING
-from staticgraph.executor.native.kernels.loop.blocks import BLOCK_ROWS, Block
-from staticgraph.executor.native.kernels.loop.vectorize import MAX_UNROLLED_STEPS
+from staticgraph.executor.native.kernels.loop.blocks import BLOCK_ROWS, Block, lane_offsets
+from staticgraph.executor.native.kernels.loop.vectorize import MAX_KEPT_ROW, MAX_UNROLLED_STEPS
 from staticgraph.executor.native.target import Target
 
 _COMBINE = {
@@ -28,7 +28,6 @@ _COMBINE = {
     "max": "maximum",
     "min": "minimum",
 }
-_MAX_KEPT_ROW = 4096
 _MAX_KEPT_BYTES = 32 << 10  # in all: a thread's stack may be small
 _COSTLY = 10
 _ROWS_AHEAD = 2  # in an epilogue, whose block is a part of each row
@@ -84,15 +83,19 @@ class _Emitter:
                 self.bounds[len(kernel.sizes) - 1] = (fn.const(I64, 0), fn.word(arguments, 1))
         count = 1 + max([value.argument for value in kernel.values] + [store.argument for store in kernel.stores])
         self.pointers = [fn.word(arguments, 2 + i, PTR) for i in range(count)]
+        self.words = [fn.word(arguments, 2 + count + i) for i in range(kernel.word_count)]
         with _flushing_subnormals(fn) if kernel.flushes and target.is_x86 else nullcontext():
             self.outer_loops(_Point((), None, {}))
+
+    def number(self, item: Word | int) -> Val | int:
+        return self.words[item.index] if isinstance(item, Word) else item
 
     # Loops
 
     def loop(self, point: _Point, body: Callable[[_Point], None]) -> None:
         """Run `body` at each step of the next loop."""
         fn, kernel, level = self.fn, self.kernel, len(point.indices)
-        start, stop = self.bounds.get(level, (0, kernel.sizes[level]))
+        start, stop = self.bounds.get(level, (0, self.number(kernel.sizes[level])))
         step = kernel.lanes if level == kernel.axis else 1
         is_ragged = level == kernel.axis and kernel.is_ragged
         if isinstance(stop, int) and stop <= step:
@@ -113,7 +116,7 @@ class _Emitter:
             if mask < 1 << level and not self.stages[i]:
                 self.compute(i, point)
         if level == outer - 2 and self.kernel.is_blocked:
-            start, stop = self.bounds.get(level, (0, self.kernel.sizes[level]))
+            start, stop = self.bounds.get(level, (0, self.number(self.kernel.sizes[level])))
             with self.fn.loop(start, stop, BLOCK_ROWS, at_least_once=True) as first:
                 rows = self.fn.intrinsic("smin", stop - first, self.fn.const(I64, BLOCK_ROWS))
                 self.loop(point.inside(first, None), lambda corner: self.one_block(point, corner, rows))
@@ -134,7 +137,7 @@ class _Emitter:
             if not is_crosswise(access, self.values[i].dtype, axis - 1, axis):
                 return None
             start = self.pointers[access.argument].offset(self.type(i), self.position(access.strides, corner))
-            return Block(self.type(i).times(kernel.lanes), start, access.strides[axis], rows, corner.mask)
+            return Block(self.type(i).times(kernel.lanes), start, self.number(access.strides[axis]), rows, corner.mask)
 
         loads = {i: found for i, value in enumerate(self.values) if (found := block(value, i))}
         stores = {store: found for store in kernel.stores if (found := block(store, store.value))}
@@ -190,6 +193,8 @@ class _Emitter:
     def unrolled_points(self, point: _Point) -> list[_Point]:
         """Every step of the inner loops, if they are few: their values then stay in registers between passes."""
         kernel = self.kernel
+        if any(isinstance(size, Word) for size in kernel.sizes[kernel.outer :]):
+            return []
         ranges = [
             range(0, kernel.sizes[i], kernel.lanes if i == kernel.axis else 1)
             for i in range(kernel.outer, len(kernel.sizes))
@@ -213,7 +218,7 @@ class _Emitter:
         if (
             len(kernel.sizes) != kernel.outer + 1
             or kernel.axis < kernel.outer
-            or not 0 < kernel.sizes[-1] <= _MAX_KEPT_ROW
+            or not 0 < kernel.longest_row <= MAX_KEPT_ROW
         ):
             return {}
         pending = [i for i, value in enumerate(self.values) if self.stages[i] - (value.op in REDUCTIONS) > stage]
@@ -222,11 +227,13 @@ class _Emitter:
             for i in self.values[pending.pop()].operands:
                 if i not in seen and i not in self.rows and self.masks[i] >> kernel.outer:
                     seen.add(i)
-                    size = kernel.sizes[-1] * self.type(i).bits // 8
+                    size = kernel.longest_row * self.type(i).bits // 8
                     is_costly = self.stages[i] <= stage and self.values[i].cost >= _COSTLY and self.type(i) != I1
                     if is_costly and self.kept_bytes + size <= _MAX_KEPT_BYTES:
                         self.kept_bytes += size
-                        kept[i] = self.fn.stack(self.type(i).times(kernel.lanes), -(-kernel.sizes[-1] // kernel.lanes))
+                        kept[i] = self.fn.stack(
+                            self.type(i).times(kernel.lanes), -(-kernel.longest_row // kernel.lanes)
+                        )
                     else:
                         pending.append(i)
         return kept
@@ -283,8 +290,8 @@ class _Emitter:
             (text,) = value.attrs
             return fn.const(type, float(text) if type.is_float else text == "True" if type == I1 else int(text))
         if value.op == "iota":
-            first = fn.coerce(self.position(value.strides, point), I64) + value.attrs[0]
-            return first + fn.vector(I64, [lane * value.strides[self.kernel.axis] for lane in range(lanes)])
+            first = fn.coerce(self.position(value.strides, point), I64) + self.number(value.attrs[0])
+            return first + lane_offsets(fn, self.number(value.strides[self.kernel.axis]), lanes).to(I64)
         if value.op == "product":
             (row, column), (first_row, _), (first_column, _) = point.indices, self.bounds[0], self.bounds[1]
             address = self.block.offset(type, (row - first_row) * self.block_stride - first_column).offset(type, column)
@@ -298,7 +305,7 @@ class _Emitter:
             self.fail_where(~operands[1], i, None, mask)
             return operands[0]
         if value.op == "check_index":
-            index, size = operands[0].to(I64), attrs["size"]
+            index, size = operands[0].to(I64), self.number(attrs["size"])
             self.fail_where((index < (-size if attrs["wrap"] else 0)) | (index >= size), i, index, mask)
             return (index < 0).select(index + size, index)
         if (negated := attrs.pop("negated", None)) is not None:
@@ -324,7 +331,7 @@ class _Emitter:
             if stride and not (isinstance(index, int) and index == 0):
                 key = strides[: level + 1]
                 if key not in point.known:
-                    term = index if stride == 1 else index * stride
+                    term = index if stride == 1 else index * self.number(stride)
                     point.known[key] = self.fn.coerce(term if isinstance(total, int) else total + term, I64)
                 total = point.known[key]
         return total
@@ -338,22 +345,21 @@ class _Emitter:
         step = strides[kernel.axis] if kernel.lanes > 1 else 0
         varying = []
         for index, stride in indices:
-            term = self.compute(index, point) * stride
+            term = self.compute(index, point) * self.number(stride)
             if term.type.lanes == 1:
                 pointer = pointer.offset(type, term)
             else:
                 varying.append(term)
         if varying:
-            return pointer.offset(type, sum(varying, fn.vector(I64, [lane * step for lane in range(kernel.lanes)])))
+            return pointer.offset(type, sum(varying, lane_offsets(fn, self.number(step), kernel.lanes).to(I64)))
         if step in (0, 1):
             return pointer
-        width = I32 if abs(step) * kernel.lanes < 2**27 else I64
-        return pointer.offset(type, fn.vector(width, [lane * step for lane in range(kernel.lanes)]))
+        return pointer.offset(type, lane_offsets(fn, self.number(step), kernel.lanes))
 
     def prefetch(self, address: Val, type: Type, strides: tuple[int, ...]) -> None:
         """Ask early for lines that will be written: each must first be taken from the cores that have read it."""
         if strides[0] and strides[self.kernel.axis] == 1 and self.kernel.lanes > 1:
-            rows_ahead = address.offset(type, _ROWS_AHEAD * strides[0])
+            rows_ahead = address.offset(type, _ROWS_AHEAD * self.number(strides[0]))
             self.fn.prefetch(rows_ahead if self.kernel.is_epilogue else address.offset(I8, _BYTES_AHEAD), to_write=True)
 
     def read(self, type: Type, lanes: int, address: Val, mask: Val | None) -> Val:

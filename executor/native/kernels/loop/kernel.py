@@ -14,21 +14,23 @@ from staticgraph.executor.native.graph.loop_ir import Kernel
 from staticgraph.executor.native.graph.nodes import Control
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.kernels.loop.emit import generate_loop
-from staticgraph.executor.native.kernels.loop.vectorize import vectorize
+from staticgraph.executor.native.kernels.loop.vectorize import Vectorized, vectorize
+from staticgraph.ir.extents import typical
 from staticgraph.ops.gathering import RequirementError, index_error
 
 _LEAST_PREFETCHED = 1 << 13  # elements
 
 
-def _vectorized(loop: Loop, region: Region) -> tuple[Kernel, tuple[int, ...], int]:
-    kernel, sizes, work = vectorize(loop.kernel, region.target, region.tuning.min_blocked_size)
-    return kernel._replace(prefetches=region.threads > 1 and math.prod(sizes) >= _LEAST_PREFETCHED), sizes, work
+def _vectorized(loop: Loop, region: Region) -> Vectorized:
+    found = vectorize(loop.kernel, region.target, region.tuning.min_blocked_size)
+    prefetches = region.threads > 1 and typical(math.prod(found.sizes)) >= _LEAST_PREFETCHED
+    return found._replace(kernel=found.kernel._replace(prefetches=prefetches))
 
 
 def _kernels(region: Region) -> Iterator[Kernel]:
     for task in region.tasks:
         if task.loop:
-            yield _vectorized(task.loop, region)[0]
+            yield _vectorized(task.loop, region).kernel
         for inner in task.node.attrs.regions if isinstance(task.node.attrs, Control) else ():
             yield from _kernels(inner)
 
@@ -40,10 +42,10 @@ def compile_loops(region: Region) -> list[jit.Code]:
 
 class LoopKernel(NativeKernel):
     def __init__(self, loop: Loop, region: Region) -> None:
-        self.kernel, self.sizes, self.work = _vectorized(loop, region)
+        self.kernel, self.sizes, words, self.work = _vectorized(loop, region)
         self.guards = loop.guards
         self.code = jit.load(generate_loop, region.target, self.kernel)
-        self.arguments: list[Argument] = [self.sizes[0], self.sizes[-1], *loop.arguments]
+        self.arguments: list[Argument] = [self.sizes[0], self.sizes[-1], *loop.arguments, *words]
 
     def calls(self, use: Use) -> list[Call]:
         kernel, rows = self.kernel, self.sizes[0]

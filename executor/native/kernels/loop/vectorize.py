@@ -6,15 +6,20 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from staticgraph.executor.native.codegen.transposing import run_length
-from staticgraph.executor.native.graph.loop_ir import Kernel, dependencies, is_crosswise, loops_of
+from staticgraph.executor.native.graph.loop_ir import Kernel, Word, dependencies, is_crosswise, loops_of
 from staticgraph.executor.native.graph.nodes import REDUCTIONS, RUNNING
 from staticgraph.executor.native.target import Target
+from staticgraph.ir.extents import Extent, divides, replace_extents, typical
 
 MAX_UNROLLED_STEPS = 4
+MAX_KEPT_ROW = 4096  # of costly values that wait on the stack for another pass
+_SHORT_ROW = 256
+_SPREAD = 4  # how many times its typical size an open one may well be
 _MAX_FLOAT32_TERMS = 256  # in one running sum
 _ALWAYS_MASKED_SIZE = 1024  # up to which one masked kernel serves every size, where masks are cheap
 _GATHER_COST, _SCATTER_COST = 0.8, 2  # per lane
@@ -22,12 +27,17 @@ _LEAST_ACROSS = 8
 _MAX_TRANSPOSED = 8  # arrays; transposing takes long code
 
 
-@functools.lru_cache(1024)
-def vectorize(kernel: Kernel, target: Target, min_blocked_size: int) -> tuple[Kernel, tuple[int, ...], int]:
-    """The vector kernel, the sizes of its loops, and about how many instructions it takes.
+class Vectorized(NamedTuple):
+    kernel: Kernel
+    sizes: tuple[int, ...]  # of its loops
+    words: tuple[int, ...]  # the value of each Word
+    work: int  # about how many instructions it takes
 
-    The loop that gives the fewest instructions is vectorised, and becomes the innermost of its kind.
-    """
+
+@functools.lru_cache(1024)
+def vectorize(kernel: Kernel, target: Target, min_blocked_size: int) -> Vectorized:
+    """The loop that gives the fewest instructions is vectorised, and becomes the innermost of its kind."""
+    exact, kernel = kernel.sizes, kernel._replace(sizes=tuple(map(typical, kernel.sizes)))
     sizes, outer, values = kernel.sizes, kernel.outer, kernel.values
     masks = dependencies(kernel)
     floats = [np.dtype(value.dtype).itemsize for value in values if value.dtype.startswith("float")]
@@ -53,18 +63,29 @@ def vectorize(kernel: Kernel, target: Target, min_blocked_size: int) -> tuple[Ke
     def ordered(items: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(items[i] for i in order) if items else ()
 
-    fixed = ordered(sizes)[1:]
+    fixed = ordered(exact)[1:]
+    has_open_row = kernel.is_epilogue or sums_rows or (fixed and isinstance(fixed[-1], Extent))
+    terms = math.prod(typical(size) * (_SPREAD if isinstance(size, Extent) else 1) for size in exact[outer:])
     kernel = kernel._replace(
-        sizes=(0, *fixed[:-1], 0) if kernel.is_epilogue or sums_rows else (0, *fixed),
+        sizes=(0, *fixed[:-1], 0) if has_open_row else (0, *fixed),
         values=tuple(value._replace(strides=ordered(value.strides)) for value in values),
         stores=tuple(store._replace(strides=ordered(store.strides)) for store in kernel.stores),
         axis=last - 1,
         lanes=lanes,
         is_blocked=bool(across),
-        is_ragged=is_short or sizes[axis] % lanes != 0,
-        has_long_sums=math.prod(sizes[outer:]) // (lanes if axis >= outer else 1) > _MAX_FLOAT32_TERMS,
+        is_ragged=is_short or not divides(lanes, exact[axis]),
+        has_long_sums=terms // (lanes if axis >= outer else 1) > _MAX_FLOAT32_TERMS,
+        longest_row=0 if sums_rows or len(sizes) != outer + 1 else _longest(exact[-1]),
     )
-    return kernel, ordered(sizes), int(work)
+    words: dict[int, Word] = {}
+    kernel = replace_extents(kernel, lambda size: words.setdefault(size, Word(len(words))))
+    return Vectorized(kernel._replace(word_count=len(words)), ordered(exact), tuple(words), int(work))
+
+
+def _longest(row: int) -> int:
+    if not isinstance(row, Extent):
+        return row
+    return next((bound for bound in (_SHORT_ROW, MAX_KEPT_ROW) if typical(row) <= bound and row <= bound), 0)
 
 
 def _crosswise_loop(kernel: Kernel, axis: int) -> list[int]:
