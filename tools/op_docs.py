@@ -18,7 +18,7 @@ for _space in NAMESPACES:
     _members = {f"{_space}.{name}": getattr(getattr(sg, _space), name) for name in getattr(sg, _space).__all__}
     FUNCTIONS |= {name: member for name, member in _members.items() if inspect.isfunction(member)}
 FAMILIES = {
-    "Elementwise": ("elementwise", "maths", "special", "operands", "state"),
+    "Elementwise": ("elementwise", "comparisons", "rounding", "maths", "special", "operands", "state"),
     "Complex numbers": ("complex_numbers",),
     "Creation": ("creation", "random", "distributions", "gamma"),
     "Shape": ("views", "shapes", "arrays"),

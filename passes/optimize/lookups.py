@@ -14,8 +14,9 @@ from typing import Any
 from staticgraph.ir.dataflow import use_counts
 from staticgraph.ir.dtypes import float64, is_float
 from staticgraph.ir.graph import Block, Op, Variable
+from staticgraph.ops.comparisons import LESS
 from staticgraph.ops.control import cond
-from staticgraph.ops.elementwise import ABS, LESS
+from staticgraph.ops.elementwise import ABS
 from staticgraph.ops.gathering import GATHER, SCATTER
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.products import MATMUL

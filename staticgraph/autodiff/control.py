@@ -22,7 +22,7 @@ from staticgraph.ops.control_ops import (
     scan_parts,
     trace_scan_body,
 )
-from staticgraph.ops.creation import zeros_like
+from staticgraph.ops.creation import or_zeros, zeros_like
 from staticgraph.ops.expansion import is_costly
 from staticgraph.ops.tracing import Replay
 
@@ -46,10 +46,6 @@ def _pull_back_block(
     wanted = [i in places for i in range(len(arguments))]
     grads = pull_back(lambda *values: replay.inline(block, values), arguments, cotangents, wanted)
     return [grads[i] for i in places]
-
-
-def _or_zeros(grads: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
-    return [zeros_like(like) if grad is None else grad for grad, like in zip(grads, likes)]
 
 
 def _is_in_loop(block: Block) -> bool:
@@ -79,7 +75,7 @@ def _cond_gradient(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) ->
 
     def branch(block: Block) -> list[Any]:
         replay, seeds = Recompute(), [*cotangents, *[None] * (len(op.outputs) - len(cotangents))]
-        grads = _or_zeros(_pull_back_block(block, captured, seeds, places, replay), [captured[i] for i in places])
+        grads = or_zeros(_pull_back_block(block, captured, seeds, places, replay), [captured[i] for i in places])
         return _read_saved_parts(op, block, replay, grads) if _is_in_loop(op.block) else grads
 
     grads = record_cond(predicate, lambda: branch(op.blocks[0]), lambda: branch(op.blocks[1])) if places else []
@@ -145,13 +141,13 @@ def _scan_gradient(op: Op, cotangents: Sequence[Any], wanted: Sequence[bool]) ->
         outputs = [seeds.get(j) for j in range(len(forward.outputs))]
         grads = dict(zip(places, _pull_back_block(forward, arguments, outputs, places, replay)))
         totals = [total if grads[i] is None else total + grads[i] for i, total in zip(summed, state[len(carried) :])]
-        passed = _or_zeros([grads[i] for i in carried + stacked], [arguments[i] for i in carried + stacked])
+        passed = or_zeros([grads[i] for i in carried + stacked], [arguments[i] for i in carried + stacked])
         results = [localize(v, body) for v in (*passed[: len(carried)], *totals, *passed[len(carried) :])]
         replay.values.update(zip(scan_parts(forward.inputs, op.attrs).carry, stand_ins))
         body.forget(stand_ins)
         return results
 
-    state = _or_zeros([cotangents[i - 1] for i in carried], [op.operands[i] for i in carried])
+    state = or_zeros([cotangents[i - 1] for i in carried], [op.operands[i] for i in carried])
     state += [zeros_like(op.operands[i]) for i in summed]
     rows = xs + [cotangents[j] for j in seeded]
     body = trace_scan_body(step, state, rows)

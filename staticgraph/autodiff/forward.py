@@ -11,13 +11,9 @@ from staticgraph.autodiff.taylor.first_order import total
 from staticgraph.autodiff.taylor.walk import TaylorWalk
 from staticgraph.ir.value import Refs, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.creation import ones_like, zeros_like
+from staticgraph.ops.creation import ones_like, or_zeros
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_int
-
-
-def or_zeros(values: Sequence[Value | None], likes: Sequence[Value]) -> list[Value]:
-    return [zeros_like(like) if value is None else value for value, like in zip(values, likes, strict=True)]
 
 
 def forward(targets: Sequence[Value], sources: Sequence[Value], tangents: Sequence[Value | None]) -> list[Any]:

@@ -11,7 +11,7 @@ from staticgraph.autodiff.batching.diagonal import RowsInteractError, for_each_r
 from staticgraph.autodiff.batching.replay import RowFunction
 from staticgraph.autodiff.batching.values import Batched, along
 from staticgraph.autodiff.calls import has_users_rule
-from staticgraph.autodiff.forward import forward, or_zeros
+from staticgraph.autodiff.forward import forward
 from staticgraph.autodiff.results import can_be_recorded, derivatives, floats, in_a_program, require_real, reverse
 from staticgraph.autodiff.walk import ReverseWalk
 from staticgraph.ir import dims
@@ -21,7 +21,7 @@ from staticgraph.ir.dtypes import is_complex
 from staticgraph.ir.value import Value
 from staticgraph.ops.apply import public
 from staticgraph.ops.control import scan
-from staticgraph.ops.creation import IOTA
+from staticgraph.ops.creation import IOTA, or_zeros
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.views import move_axis, slice_axis, spread, with_shape

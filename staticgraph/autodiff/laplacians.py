@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 from staticgraph.autodiff.batching.replay import RowFunction
 from staticgraph.autodiff.batching.values import Batched, along
 from staticgraph.autodiff.calls import Call
-from staticgraph.autodiff.forward import or_zeros
 from staticgraph.autodiff.results import can_be_recorded, derivatives, in_a_program, one_float, require_real
 from staticgraph.autodiff.taylor.first_order import has_diagonal_jacobian, total, unrepeated
 from staticgraph.autodiff.taylor.walk import Jet, TaylorWalk, labelled, path_between
 from staticgraph.ir.value import Value
 from staticgraph.ops.apply import public
-from staticgraph.ops.creation import eye, ones_like
+from staticgraph.ops.creation import eye, ones_like, or_zeros
 from staticgraph.ops.inference import expect
 from staticgraph.ops.reductions import SUM
 from staticgraph.ops.views import spread, with_shape

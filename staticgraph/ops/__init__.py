@@ -10,6 +10,7 @@ from staticgraph.ops import updates as _updates
 from staticgraph.ops.activations import *
 from staticgraph.ops.arrays import *
 from staticgraph.ops.attention import *
+from staticgraph.ops.comparisons import *
 from staticgraph.ops.complex_numbers import *
 from staticgraph.ops.contraction import *
 from staticgraph.ops.control import *
@@ -32,6 +33,7 @@ from staticgraph.ops.products import *
 from staticgraph.ops.random import *
 from staticgraph.ops.reductions import *
 from staticgraph.ops.resizing import *
+from staticgraph.ops.rounding import *
 from staticgraph.ops.sampling import *
 from staticgraph.ops.searching import *
 from staticgraph.ops.shapes import *

@@ -26,8 +26,8 @@ from staticgraph.ops.views import (
     CONCAT,
     RESHAPE,
     TRANSPOSE,
-    inserted,
     move_axis,
+    repeated,
     replaced,
     spread,
     with_axes,
@@ -111,8 +111,7 @@ def meshgrid(*vectors: ValueLike, indexing: str = "xy", sparse: bool = False) ->
 @composite("repeat")
 def _REPEAT(x: Value, repeats: Size, axis: int) -> Value:
     check_shape((repeats,))
-    copies = spread(with_shape(x, inserted(x.shape, axis + 1, 1)), inserted(x.shape, axis + 1, repeats))
-    return RESHAPE(copies, shape=replaced(x.shape, axis, x.shape[axis] * repeats))
+    return repeated(x, axis, repeats)
 
 
 @public

@@ -123,12 +123,12 @@ def no_core(op: Op) -> list[int]:
 
 
 def except_where(is_worked_on: Callable[[Op, int], bool]) -> Callable[[Op], Iterator[Split]]:
-    """The splits of an op whose operands and result share their axes, of which it leaves some alone."""
+    """The splits of an op whose operands and results share their axes, of which it leaves some alone."""
 
     def untouched_splits(op: Op) -> Iterator[Split]:
         for axis in long_axes(op.outputs[0]):
             if not is_worked_on(op, axis):
-                yield Split((axis,) * len(op.operands), (axis,))
+                yield Split((axis,) * len(op.operands), (axis,) * len(op.outputs))
 
     return untouched_splits
 

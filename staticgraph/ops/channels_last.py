@@ -29,18 +29,13 @@ def _both_batches(result_axis: int) -> AxisRule:
 BOTH_BATCHES = _both_batches(0)  # of an image and a cotangent
 
 
-def _multiplications(op: Op) -> int:
-    x, second, (result,) = *op.operands, op.outputs
-    is_weight_gradient = op.definition is WEIGHT_GRADIENT
-    weight = result if is_weight_gradient else second
-    positions = second if is_weight_gradient else x if op.definition is INPUT_GRADIENT else result
-    return math.prod(positions.shape[:-1]) * weight.size
+def _product(name: str, axes: AxisRule, flops: Callable[[Op], int], **fields: Any) -> Callable[..., OpDef]:
+    return composite(name, axes=axes, flops=flops, linear_in=((0,), (1,)), is_costly=True, **fields)
 
 
-def _product(name: str, axes: AxisRule, **fields: Any) -> Callable[[Callable[..., Value]], OpDef]:
-    return composite(
-        name, axes=axes, flops=lambda op: 2 * _multiplications(op), linear_in=((0,), (1,)), is_costly=True, **fields
-    )
+def _flops(image: Value, weight: Value) -> int:
+    """Each position of the convolution's result, or of its cotangent, meets the whole weight."""
+    return 2 * math.prod(image.shape[:-1]) * weight.size
 
 
 def check_rank(stride: Shape, *values: Value) -> None:
@@ -88,14 +83,14 @@ _GRADIENT = per_input(
 )
 
 
-@_product("channels_last_conv", BATCH_FIRST, gradient=_GRADIENT)
+@_product("channels_last_conv", BATCH_FIRST, lambda op: _flops(op.outputs[0], op.operands[1]), gradient=_GRADIENT)
 def CONVOLUTION(x: Value, weight: Value, stride: Shape, padding: Shape, dilation: Shape, groups: int) -> Value:
     check_rank(stride, x, weight)
     filters = with_axes(_split_outputs(weight, groups), [0, *range(3, x.ndim + 1), 2, 1])
     return _correlate(padded_image(x, padding), filters, stride, dilation)
 
 
-@_product("channels_last_conv_weight_grad", _both_batches(SUMMED))
+@_product("channels_last_conv_weight_grad", _both_batches(SUMMED), lambda op: _flops(op.operands[1], op.outputs[0]))
 def WEIGHT_GRADIENT(
     x: Value, g: Value, shape: Shape, stride: Shape, padding: Shape, dilation: Shape, groups: int
 ) -> Value:
@@ -111,7 +106,7 @@ def WEIGHT_GRADIENT(
     return with_shape(with_axes(filters, [0, rank + 2, rank + 1, *range(1, rank + 1)]), shape)
 
 
-@_product("channels_last_conv_input_grad", BATCH_FIRST)
+@_product("channels_last_conv_input_grad", BATCH_FIRST, lambda op: _flops(*op.operands))
 def INPUT_GRADIENT(
     g: Value, weight: Value, size: Shape, stride: Shape, padding: Shape, dilation: Shape, groups: int
 ) -> Value:

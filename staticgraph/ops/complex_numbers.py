@@ -15,9 +15,10 @@ from staticgraph.ir.dtypes import FLOAT, complex_dtype, is_complex, real_dtype
 from staticgraph.ir.value import Spec, Value, ValueLike
 from staticgraph.ops.apply import public
 from staticgraph.ops.creation import zeros_like
-from staticgraph.ops.elementwise import ASSIGN, define_pointwise, pointwise, unbroadcasting, where
+from staticgraph.ops.elementwise import ASSIGN, where
 from staticgraph.ops.maths import arctan2
 from staticgraph.ops.operands import as_inexact, as_value, check_dtypes
+from staticgraph.ops.pointwise import define_pointwise, pointwise, unbroadcasting
 from staticgraph.ops.registry import EVERY, KEEPS_FINITE, MIRRORS, composite, per_input
 from staticgraph.ops.shapes import stack
 

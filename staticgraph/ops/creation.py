@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from staticgraph.ir.dims import Dim, Shape, Size, as_shape, as_size, is_size, is
 from staticgraph.ir.dtypes import as_dtype, dtype_or_default, float64, get_default_dtype, int64, is_integer
 from staticgraph.ir.value import DTypeLike, ShapeLike, SizeLike, Spec, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.elementwise import floor, where
+from staticgraph.ops.elementwise import where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_real, as_value, given, result_dtype
 from staticgraph.ops.registry import (
     source,
 )
+from staticgraph.ops.rounding import floor
 from staticgraph.ops.views import BROADCAST_TO, with_shape
 
 __all__ = ["arange", "eye", "full", "full_like", "linspace", "ones", "ones_like", "zeros", "zeros_like"]
@@ -65,6 +67,11 @@ def full_like(x: ValueLike, fill_value: ValueLike, dtype: DTypeLike | None = Non
 def zeros_like(x: ValueLike, dtype: DTypeLike | None = None) -> Value:
     """Zeros in the shape and dtype of `x`."""
     return full_like(x, 0, dtype)
+
+
+def or_zeros(values: Sequence[Value | None], likes: Sequence[Value]) -> list[Value]:
+    """Gradients or tangents, with zeros spelt out for those that are absent."""
+    return [zeros_like(like) if value is None else value for value, like in zip(values, likes, strict=True)]
 
 
 @public

@@ -7,7 +7,8 @@ import numpy as np
 from staticgraph.ir.dims import as_shape, as_size, check_shape, is_size
 from staticgraph.ir.value import ShapeLike, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.elementwise import isfinite, maximum
+from staticgraph.ops.comparisons import isfinite
+from staticgraph.ops.elementwise import maximum
 from staticgraph.ops.gathering import REQUIRE, gather_axis
 from staticgraph.ops.inference import expect
 from staticgraph.ops.maths import log

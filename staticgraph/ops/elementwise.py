@@ -1,10 +1,9 @@
-"""Arithmetic, comparisons and selection. Operands broadcast, and are promoted to one dtype."""
+"""Arithmetic and selection. Operands broadcast, and are promoted to one dtype."""
 
 from __future__ import annotations
 
-import builtins
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,93 +13,46 @@ from staticgraph.ir.dims import broadcast_shapes
 from staticgraph.ir.dtypes import (
     ANY,
     BOOL,
-    COMPLEX,
-    FLOAT,
     INEXACT,
     INT,
     NUMBER,
     ORDERED,
     REAL,
-    Category,
     bool_,
     int64,
     is_complex,
-    is_float,
     is_inexact,
 )
 from staticgraph.ir.value import Spec, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.axes import POINTWISE
+from staticgraph.ops.comparisons import LOGICAL_AND, LOGICAL_OR, as_bool, isnan
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_float, as_inexact, as_int, as_value, check_dtypes, promote, promote_list
+from staticgraph.ops.operands import (
+    CONSTANT,
+    as_inexact,
+    as_value,
+    check_dtypes,
+    promote,
+    promote_list,
+)
+from staticgraph.ops.pointwise import define_pointwise, piecewise_constant, pointwise, unbroadcasting
 from staticgraph.ops.registry import (
     EVERY,
     KEEPS_FINITE,
     MIRRORS,
     PASSES_ON,
     Finiteness,
-    GradientRule,
-    Kind,
-    OpDef,
     composite,
-    define,
     holomorphic,
     no_gradient,
-    one_per_output,
     per_input,
 )
 from staticgraph.ops.views import sum_to
 
 __all__ = [
-    "abs", "add", "add_n", "ceil", "clip", "divide", "equal", "floor", "floor_divide", "greater", "greater_equal",
-    "isfinite", "isinf", "isnan", "less", "less_equal", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "maximum", "minimum", "multiply", "negative", "not_equal", "power", "reciprocal", "remainder", "round", "sign",
-    "square", "stop_gradient", "subtract", "where",
+    "abs", "add", "add_n", "clip", "divide", "floor_divide", "maximum", "minimum", "multiply", "negative", "power",
+    "reciprocal", "remainder", "sign", "square", "stop_gradient", "subtract", "where",
 ]  # fmt: skip
-
-
-def unbroadcasting(*rules: Callable[..., Any] | None) -> GradientRule:
-    """Like `per_input`, and each gradient is summed back to its operand's shape."""
-    rule = per_input(*rules)
-
-    def gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-        grads = rule(op, cotangents, wanted)
-        return [None if g is None else sum_to(g, x.shape) for g, x in zip(grads, op.operands)]
-
-    return gradient
-
-
-def define_pointwise(name: str, **fields: Any) -> OpDef:
-    """Define a pointwise primitive with an `infer` of its own."""
-    return define(name, Kind.POINTWISE, axes=POINTWISE, flops=one_per_output, **fields)
-
-
-def pointwise(
-    name: str,
-    arity: int,
-    accepts: Category,
-    compute: Callable[..., Any],
-    *rules: Callable[..., Any] | None,
-    predicate: bool = False,
-    **fields: Any,
-) -> OpDef:
-    """Define a pointwise primitive on operands of one dtype, with a `rule(g, out, *operands)` for each."""
-
-    def infer(*specs: Spec) -> Spec:
-        expect(len(specs) == arity, f"{arity} operands", len(specs))
-        dtype = check_dtypes(accepts, *specs)
-        return Spec(broadcast_shapes(*(spec.shape for spec in specs)), bool_ if predicate else dtype)
-
-    if rules:
-        is_linear = any(0 in group and arity - 1 in group for group in fields.get("linear_in", ()))
-        gradient = unbroadcasting(*rules)
-        fields["gradient"] = holomorphic(gradient) if COMPLEX in accepts and not is_linear else gradient
-    return define_pointwise(name, infer=infer, compute=compute, **fields)
-
-
-def stepwise(name: str, arity: int, accepts: Category, compute: Callable[..., Any], **fields: Any) -> OpDef:
-    """Define a pointwise primitive that is constant between its jumps, and so has no gradient."""
-    return pointwise(name, arity, accepts, compute, gradient=no_gradient, **fields)
 
 
 def _compute_power(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -129,7 +81,7 @@ def _power_exponent_gradient(g: Value, out: Value, x: Value, y: Value) -> Value:
 def _literal(value: Any) -> float | None:
     """The Python number behind a value. A `constant` that the user holds is none: it may yet be differentiated."""
     op = value.op
-    if op is None or op.definition.name != "constant" or value.shape:
+    if op is None or op.definition is not CONSTANT or value.shape:
         return None
     is_private = op.role == "backward" or any(value is scalar for scalar in value.block.shared.values())
     return op.attrs["value"].item() if is_private else None
@@ -155,23 +107,15 @@ DIVIDE = pointwise(
     "divide", 2, INEXACT, np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g / y * out),
     linear_in=((0,),), finiteness=Finiteness(passes_on=(0,)),
 )  # fmt: skip
-FLOOR_DIVIDE = stepwise("floor_divide", 2, REAL, np.floor_divide)
+FLOOR_DIVIDE = piecewise_constant("floor_divide", 2, REAL, np.floor_divide)
 REMAINDER = pointwise("remainder", 2, REAL, np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * (x // y))
 POWER = pointwise("power", 2, NUMBER, _compute_power, _power_base_gradient, _power_exponent_gradient)
 NEGATIVE = pointwise("negative", 1, NUMBER, np.negative, lambda g, out, x: -g, linear_in=(EVERY,), finiteness=MIRRORS)
 ABS = pointwise(
-    "abs",
-    1,
-    REAL,
-    np.abs,
-    lambda g, out, x: g * sign(x),
-    finiteness=MIRRORS,
-    squared=lambda x: sg.ops.masking.MASKED_SQUARE(x),
-)
-SIGN = stepwise("sign", 1, REAL, np.sign, finiteness=KEEPS_FINITE)
-FLOOR = stepwise("floor", 1, FLOAT, np.floor, finiteness=MIRRORS)
-CEIL = stepwise("ceil", 1, FLOAT, np.ceil, finiteness=MIRRORS)
-ROUND = stepwise("round", 1, FLOAT, np.rint, finiteness=MIRRORS)
+    "abs", 1, REAL, np.abs, lambda g, out, x: g * sign(x),
+    finiteness=MIRRORS, squared=lambda x: sg.ops.masking.MASKED_SQUARE(x),
+)  # fmt: skip
+SIGN = piecewise_constant("sign", 1, REAL, np.sign, finiteness=KEEPS_FINITE)
 MAXIMUM = pointwise(
     "maximum", 2, ORDERED, np.maximum,
     lambda g, out, x, y: _share(g, ~(x < y), x == y), lambda g, out, x, y: _share(g, ~(y < x), x == y),
@@ -182,15 +126,7 @@ MINIMUM = pointwise(
     lambda g, out, x, y: _share(g, ~(y < x), x == y), lambda g, out, x, y: _share(g, ~(x < y), x == y),
     finiteness=KEEPS_FINITE,
 )  # fmt: skip
-EQUAL = stepwise("equal", 2, ANY, np.equal, predicate=True, is_commutative=True)
-NOT_EQUAL = stepwise("not_equal", 2, ANY, np.not_equal, predicate=True, is_commutative=True)
-LESS = stepwise("less", 2, ORDERED, np.less, predicate=True)
-LESS_EQUAL = stepwise("less_equal", 2, ORDERED, np.less_equal, predicate=True)
-LOGICAL_AND = stepwise("logical_and", 2, BOOL, np.logical_and, is_commutative=True)
-LOGICAL_OR = stepwise("logical_or", 2, BOOL, np.logical_or, is_commutative=True)
-LOGICAL_XOR = stepwise("logical_xor", 2, BOOL, np.logical_xor, is_commutative=True)
-LOGICAL_NOT = stepwise("logical_not", 1, BOOL, np.logical_not)
-BITWISE_AND = stepwise("bitwise_and", 2, INT, np.bitwise_and)
+BITWISE_AND = piecewise_constant("bitwise_and", 2, INT, np.bitwise_and)
 ASSIGN = pointwise(
     "assign", 1, ANY, lambda x: x, lambda g, out, x: ASSIGN(g), linear_in=(EVERY,), finiteness=MIRRORS, is_identity=True
 )
@@ -294,35 +230,6 @@ def sign(x: ValueLike) -> Value:
     return SIGN(as_value(x))
 
 
-def _rounded(rounding: OpDef, x: ValueLike) -> Value:
-    x = as_value(x)
-    return (rounding if is_inexact(x.dtype) else ASSIGN)(x)
-
-
-@public
-def floor(x: ValueLike) -> Value:
-    """The greatest whole number that is at most `x`."""
-    return _rounded(FLOOR, x)
-
-
-@public
-def ceil(x: ValueLike) -> Value:
-    """The least whole number that is at least `x`."""
-    return _rounded(CEIL, x)
-
-
-@public
-def round(x: ValueLike, decimals: int = 0) -> Value:
-    """The nearest number with that many decimals; halves go to the even neighbour."""
-    x, decimals = as_value(x), as_int(decimals, "decimals")
-    most = np.finfo(x.dtype if is_float(x.dtype) else "float64").maxexp * 3 // 10  # 10**most is finite
-    expect(builtins.abs(decimals) <= most, f"decimals from {-most} to {most} for {x.dtype}", decimals)
-    if decimals == 0 or (decimals > 0 and not is_inexact(x.dtype)):
-        return _rounded(ROUND, x)
-    scale, real = 10.0 ** builtins.abs(decimals), x if is_float(x.dtype) else x.astype("float64")
-    return as_value(ROUND(real * scale) / scale if decimals > 0 else ROUND(real / scale) * scale, x.dtype)
-
-
 @public
 def maximum(x: ValueLike, y: ValueLike) -> Value:
     """The greater of the two, or NaN if either is. A tie shares the gradient evenly."""
@@ -333,74 +240,6 @@ def maximum(x: ValueLike, y: ValueLike) -> Value:
 def minimum(x: ValueLike, y: ValueLike) -> Value:
     """The lesser of the two, or NaN if either is. A tie shares the gradient evenly."""
     return MINIMUM(*promote(x, y))
-
-
-@public
-def equal(x: ValueLike, y: ValueLike) -> Value:
-    """`x == y`."""
-    return EQUAL(*promote(x, y))
-
-
-@public
-def not_equal(x: ValueLike, y: ValueLike) -> Value:
-    """`x != y`."""
-    return NOT_EQUAL(*promote(x, y))
-
-
-@public
-def less(x: ValueLike, y: ValueLike) -> Value:
-    """`x < y`."""
-    return LESS(*promote(x, y))
-
-
-@public
-def less_equal(x: ValueLike, y: ValueLike) -> Value:
-    """`x <= y`."""
-    return LESS_EQUAL(*promote(x, y))
-
-
-_GREATER = composite("greater")(lambda x, y: LESS(y, x))
-_GREATER_EQUAL = composite("greater_equal")(lambda x, y: LESS_EQUAL(y, x))
-
-
-@public
-def greater(x: ValueLike, y: ValueLike) -> Value:
-    """`x > y`."""
-    return _GREATER(*promote(x, y))
-
-
-@public
-def greater_equal(x: ValueLike, y: ValueLike) -> Value:
-    """`x >= y`."""
-    return _GREATER_EQUAL(*promote(x, y))
-
-
-def as_bool(item: ValueLike) -> Value:
-    return as_value(item, bool_)
-
-
-@public
-def logical_and(x: ValueLike, y: ValueLike) -> Value:
-    """Whether both are nonzero."""
-    return LOGICAL_AND(as_bool(x), as_bool(y))
-
-
-@public
-def logical_or(x: ValueLike, y: ValueLike) -> Value:
-    """Whether either is nonzero."""
-    return LOGICAL_OR(as_bool(x), as_bool(y))
-
-
-@public
-def logical_xor(x: ValueLike, y: ValueLike) -> Value:
-    """Whether exactly one is nonzero."""
-    return LOGICAL_XOR(as_bool(x), as_bool(y))
-
-
-@public
-def logical_not(x: ValueLike) -> Value:
-    """Whether `x` is zero."""
-    return LOGICAL_NOT(as_bool(x))
 
 
 @public
@@ -436,21 +275,14 @@ def add_n(inputs: Value | Iterable[ValueLike]) -> Value:
     return _ADD_N(*promote_list([inputs] if isinstance(inputs, Value) else inputs))
 
 
-_SQUARE = composite("square", gradient=holomorphic(per_input(lambda g, out, x: g * (x + x))))(lambda x: MULTIPLY(x, x))
-_RECIPROCAL = composite("reciprocal", gradient=holomorphic(per_input(lambda g, out, x: -g * (out * out))))(
-    lambda x: 1 / x
-)
-_ISNAN = composite("isnan")(lambda x: x != x)
+@composite("square", gradient=holomorphic(per_input(lambda g, out, x: g * (x + x))))
+def _SQUARE(x: Value) -> Value:
+    return MULTIPLY(x, x)
 
 
-@composite("isinf")
-def _ISINF(x: Value) -> Value:
-    return _ISINF(x.real) | _ISINF(x.imag) if is_complex(x.dtype) else abs(as_float(x)) == np.inf
-
-
-@composite("isfinite")
-def _ISFINITE(x: Value) -> Value:
-    return _ISFINITE(x.real) & _ISFINITE(x.imag) if is_complex(x.dtype) else abs(as_float(x)) < np.inf
+@composite("reciprocal", gradient=holomorphic(per_input(lambda g, out, x: -g * (out * out))))
+def _RECIPROCAL(x: Value) -> Value:
+    return 1 / x
 
 
 @public
@@ -464,24 +296,6 @@ def square(x: ValueLike) -> Value:
 def reciprocal(x: ValueLike) -> Value:
     """`1 / x`, never an integer."""
     return _RECIPROCAL(as_inexact(x))
-
-
-@public
-def isnan(x: ValueLike) -> Value:
-    """Whether each element is NaN."""
-    return _ISNAN(as_value(x))
-
-
-@public
-def isinf(x: ValueLike) -> Value:
-    """Whether each element is inf or -inf."""
-    return _ISINF(as_value(x))
-
-
-@public
-def isfinite(x: ValueLike) -> Value:
-    """Whether each element is neither NaN nor infinite."""
-    return _ISFINITE(as_value(x))
 
 
 @composite("clip")

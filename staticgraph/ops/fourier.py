@@ -7,7 +7,7 @@ multiplies them by `length ** -scaling`. So the adjoint of each is one of the th
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ from staticgraph.ir.dims import Dim, Size, check_shape, minimum, shapes_may_equa
 from staticgraph.ir.dtypes import FLOAT, complex_dtype
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec, Value
-from staticgraph.ops.axes import AxisRule, Split, long_axes
+from staticgraph.ops.axes import ALONG_AXIS
 from staticgraph.ops.complex_numbers import COMPLEX, compute_complex, imag, real
-from staticgraph.ops.creation import zeros_like
+from staticgraph.ops.creation import or_zeros
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import check_axes, check_dtypes
 from staticgraph.ops.registry import EVERY, Kind, OpDef, composite, define
@@ -94,36 +94,24 @@ def _adjoint_attrs(op: Op) -> dict[str, Any]:
     return {**op.attrs, "count": op.operands[0].shape[op.attrs["axis"]]}
 
 
-def _both(cotangents: Sequence[Value | None]) -> list[Value]:
-    present = next(g for g in cotangents if g is not None)
-    return [zeros_like(present) if g is None else g for g in cotangents]
-
-
-def _splits(op: Op) -> Iterator[Split]:
-    for axis in long_axes(op.outputs[0]):
-        if axis != op.attrs["axis"]:
-            yield Split((axis,) * len(op.operands), (axis,) * len(op.outputs))
-
-
 def _flops(op: Op) -> int:
     length, lines = op.attrs["length"], op.outputs[0].size // max(op.attrs["count"], 1)
     return round(lines * length * math.log2(length) * (5 if op.definition is DFT else 2.5))
 
 
 def _transform(name: str, **fields: Any) -> OpDef:
-    axes = AxisRule(_splits, naming=("axis",), permutes=True)
-    return define(name, Kind.ROUTINE, axes=axes, linear_in=(EVERY,), flops=_flops, is_costly=True, **fields)
+    return define(name, Kind.ROUTINE, axes=ALONG_AXIS, linear_in=(EVERY,), flops=_flops, is_costly=True, **fields)
 
 
 # The sum over j of (re[j] + i im[j]) exp(-2 pi i j k / length). Exchanging the parts, in and out, gives the other sign.
 DFT = _transform(
     "dft", infer=_infer_dft, compute=_compute_dft, has_many_outputs=True,
-    gradient=lambda op, cotangents, wanted: DFT(*_both(cotangents)[::-1], **_adjoint_attrs(op))[::-1],
+    gradient=lambda op, cotangents, wanted: DFT(*or_zeros(cotangents, op.outputs)[::-1], **_adjoint_attrs(op))[::-1],
 )  # fmt: skip
 # The same sum for a real x, times `weights`.
 RDFT = _transform(
     "rdft", infer=_infer_rdft, compute=_compute_rdft, has_many_outputs=True,
-    gradient=lambda op, cotangents, wanted: [IRDFT(*_both(cotangents), **_adjoint_attrs(op))],
+    gradient=lambda op, cotangents, wanted: [IRDFT(*or_zeros(cotangents, op.outputs), **_adjoint_attrs(op))],
 )  # fmt: skip
 # The real part of the sum over k of weights[k] (re[k] + i im[k]) exp(2 pi i j k / length).
 IRDFT = _transform(

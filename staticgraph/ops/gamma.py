@@ -13,10 +13,11 @@ from staticgraph.ir.value import DTypeLike, ShapeLike, Value, ValueLike
 from staticgraph.ops.apply import public
 from staticgraph.ops.creation import iota_along
 from staticgraph.ops.cumulative import cumprod
-from staticgraph.ops.elementwise import abs, maximum, minimum, pointwise, stop_gradient, where
+from staticgraph.ops.elementwise import abs, maximum, minimum, stop_gradient, where
 from staticgraph.ops.gathering import REQUIRE
 from staticgraph.ops.maths import exp, expm1, log, log1p, sqrt
 from staticgraph.ops.operands import as_value
+from staticgraph.ops.pointwise import pointwise
 from staticgraph.ops.random import float_arguments, normal, uniform
 from staticgraph.ops.reductions import min, sum
 from staticgraph.ops.registry import Finiteness

@@ -25,9 +25,10 @@ from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec, Value
 from staticgraph.ops.axes import WHOLE, AxisRule, Split, aligned, long_axes, over_leading_axes
 from staticgraph.ops.creation import IOTA, full, zeros_like
-from staticgraph.ops.elementwise import define_pointwise, unbroadcasting, where
+from staticgraph.ops.elementwise import where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_value, check_dtypes
+from staticgraph.ops.pointwise import define_pointwise, unbroadcasting
 from staticgraph.ops.registry import (
     KEEPS_FINITE,
     MIRRORS,

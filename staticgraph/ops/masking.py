@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from staticgraph.ir.value import Value
-from staticgraph.ops.elementwise import MULTIPLY, abs, isfinite, isnan, sign, unbroadcasting, where
+from staticgraph.ops.comparisons import isfinite, isnan
+from staticgraph.ops.elementwise import MULTIPLY, abs, sign, where
 from staticgraph.ops.maths import exp
+from staticgraph.ops.pointwise import unbroadcasting
 from staticgraph.ops.registry import OpDef, composite, holomorphic, per_input
 
 

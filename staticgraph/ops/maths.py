@@ -12,9 +12,11 @@ import numpy as np
 from staticgraph.ir.dtypes import COMPLEX, FLOAT, INEXACT, Category
 from staticgraph.ir.value import Spec, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.elementwise import define_pointwise, isinf, pointwise, sign, square, unbroadcasting, where
+from staticgraph.ops.comparisons import isinf
+from staticgraph.ops.elementwise import sign, square, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_float, check_dtypes, promote
+from staticgraph.ops.pointwise import define_pointwise, pointwise, unbroadcasting
 from staticgraph.ops.registry import (
     KEEPS_FINITE,
     MIRRORS,

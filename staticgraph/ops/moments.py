@@ -12,7 +12,8 @@ from typing import NamedTuple
 from staticgraph.ir import dims
 from staticgraph.ir.dtypes import float64
 from staticgraph.ir.value import Value
-from staticgraph.ops.elementwise import abs, isfinite, maximum, stop_gradient, where
+from staticgraph.ops.comparisons import isfinite
+from staticgraph.ops.elementwise import abs, maximum, stop_gradient, where
 from staticgraph.ops.masking import MASKED_SQUARE, weigh
 from staticgraph.ops.maths import rsqrt, sqrt
 from staticgraph.ops.operands import as_value

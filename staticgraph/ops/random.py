@@ -29,11 +29,12 @@ from staticgraph.ir.value import DTypeLike, ShapeLike, Spec, Value, ValueLike
 from staticgraph.ops.apply import public
 from staticgraph.ops.complex_numbers import COMPLEX
 from staticgraph.ops.creation import IOTA
-from staticgraph.ops.elementwise import BITWISE_AND, stepwise
+from staticgraph.ops.elementwise import BITWISE_AND
 from staticgraph.ops.gathering import REQUIRE
 from staticgraph.ops.inference import expect
 from staticgraph.ops.maths import cos, log, sqrt
 from staticgraph.ops.operands import as_value, result_dtype
+from staticgraph.ops.pointwise import piecewise_constant
 from staticgraph.ops.registry import (
     composite,
     source,
@@ -63,7 +64,7 @@ def threefry(key: Any, counter: Any) -> np.ndarray:
     return np.asarray(x.astype(int64) | (y.astype(int64) << 32))
 
 
-THREEFRY = stepwise("threefry", 2, INT, threefry)
+THREEFRY = piecewise_constant("threefry", 2, INT, threefry)
 # Fresh at each successful run. `stream` tells one random op of a program from another.
 RANDOM_KEY = source("random_key", infer=lambda stream: Spec((), int64))
 

@@ -23,7 +23,7 @@ from staticgraph.ops.operands import as_choice, as_float, as_real, as_value
 from staticgraph.ops.reductions import mean, sum
 from staticgraph.ops.registry import composite, per_input
 from staticgraph.ops.taps import Taps
-from staticgraph.ops.views import inserted, move_axis, replaced, spread, with_shape
+from staticgraph.ops.views import move_axis, repeated, with_shape
 
 __all__ = ["adaptive_avg_pool2d", "interpolate"]
 
@@ -61,7 +61,7 @@ class _Axis:
         if self._keeps():
             return x
         if repeats := self._repeats():
-            return _repeated(x, axis, repeats)
+            return repeated(x, axis, repeats)
         if width := self._box_width():
             return mean(_in_boxes(x, axis, width), axis + 1)
         return self._taps().apply(x, axis)
@@ -72,7 +72,7 @@ class _Axis:
         if repeats := self._repeats():
             return sum(_in_boxes(g, axis, repeats), axis + 1)
         if width := self._box_width():
-            return _repeated(g / width, axis, width)
+            return repeated(g / width, axis, width)
         return self._taps().add_back(g, axis, self.size)
 
     def _keeps(self) -> bool:
@@ -146,11 +146,6 @@ class _Axis:
         weights = cubic_kernel(distance, -0.5) if radius == 2 else linear_kernel(distance)
         weights = np.where((places >= 0) & (places < self._number(self.size)), weights, 0)
         return Taps(self._clamped(places), weights / weights.sum(0), skips_zeros=True)
-
-
-def _repeated(x: Value, axis: int, times: int) -> Value:
-    copies = spread(with_shape(x, inserted(x.shape, axis + 1, 1)), inserted(x.shape, axis + 1, times))
-    return with_shape(copies, replaced(x.shape, axis, x.shape[axis] * times))
 
 
 def _in_boxes(x: Value, axis: int, width: int) -> Value:

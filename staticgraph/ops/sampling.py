@@ -12,12 +12,13 @@ from staticgraph.ir.dtypes import int64
 from staticgraph.ir.value import Value, ValueLike
 from staticgraph.ops.apply import public
 from staticgraph.ops.creation import iota_along
-from staticgraph.ops.elementwise import add_n, clip, floor, maximum, round, where
+from staticgraph.ops.elementwise import add_n, clip, maximum, where
 from staticgraph.ops.gathering import GATHER
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_choice, as_value, promote
 from staticgraph.ops.registry import composite
 from staticgraph.ops.resizing import cubic_kernel
+from staticgraph.ops.rounding import floor, round
 from staticgraph.ops.views import move_axis, with_last_axis, with_shape
 
 __all__ = ["grid_sample"]

@@ -8,9 +8,10 @@ from staticgraph.ir.dims import Dim, Shape, Size, as_size, check_shape, format_s
 from staticgraph.ir.dtypes import int64
 from staticgraph.ir.value import SizeLike, Value, ValueLike
 from staticgraph.ops.apply import public
+from staticgraph.ops.comparisons import isnan
 from staticgraph.ops.control import while_loop
 from staticgraph.ops.creation import zeros
-from staticgraph.ops.elementwise import isnan, maximum, minimum, where
+from staticgraph.ops.elementwise import maximum, minimum, where
 from staticgraph.ops.gathering import CHECK_INDEX, GATHER, SCATTER
 from staticgraph.ops.indexing import as_indices
 from staticgraph.ops.inference import expect

@@ -9,10 +9,12 @@ import numpy as np
 from staticgraph.ir.dtypes import FLOAT
 from staticgraph.ir.value import Spec, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.elementwise import define_pointwise, isinf, pointwise, where
+from staticgraph.ops.comparisons import isinf
+from staticgraph.ops.elementwise import where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.maths import exp, log, scipy_special, unary
 from staticgraph.ops.operands import as_float, as_int, check_dtypes, promote
+from staticgraph.ops.pointwise import define_pointwise, pointwise
 from staticgraph.ops.registry import KEEPS_FINITE, PASSES_ON, composite, per_input
 
 __all__ = ["digamma", "erfc", "erfinv", "lgamma", "log_ndtr", "ndtr", "polygamma", "xlogy"]

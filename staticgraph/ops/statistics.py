@@ -11,8 +11,9 @@ from staticgraph.ir.dtypes import float64, is_complex, is_float
 from staticgraph.ir.value import Axes, Value, ValueLike
 from staticgraph.ops.activations import softmax_gradient
 from staticgraph.ops.apply import public
+from staticgraph.ops.comparisons import as_bool, isfinite
 from staticgraph.ops.creation import iota_along
-from staticgraph.ops.elementwise import abs, as_bool, isfinite, stop_gradient, where
+from staticgraph.ops.elementwise import abs, stop_gradient, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.masking import MASKED_ABS, MASKED_SQUARE, weigh
 from staticgraph.ops.maths import exp, hypot, log

@@ -12,7 +12,7 @@ import numpy as np
 import staticgraph as sg
 from staticgraph.errors import OutOfRangeError
 from staticgraph.ir import dims
-from staticgraph.ir.dims import Dim, Shape, as_shape, check_shape, format_shape, may_equal
+from staticgraph.ir.dims import Dim, Shape, Size, as_shape, check_shape, format_shape, may_equal
 from staticgraph.ir.dtypes import ANY, INEXACT, widest
 from staticgraph.ir.graph import Op, Variable
 from staticgraph.ir.value import Axes, ShapeLike, Spec, Value, ValueLike
@@ -174,6 +174,12 @@ def broadcast_to(x: ValueLike, shape: ShapeLike) -> Value:
 def spread(x: V, shape: Sequence[Any]) -> V:
     """`broadcast_to`, recording nothing when the shape is already right."""
     return x if x.shape == tuple(shape) else BROADCAST_TO(x, shape=tuple(shape))
+
+
+def repeated(x: Value, axis: int, times: Size) -> Value:
+    """Each entry along an axis, so many times in a row."""
+    copies = spread(with_shape(x, inserted(x.shape, axis + 1, 1)), inserted(x.shape, axis + 1, times))
+    return RESHAPE(copies, shape=replaced(x.shape, axis, x.shape[axis] * times))
 
 
 def _infer_sum_to(x: Spec, shape: Shape) -> Spec:

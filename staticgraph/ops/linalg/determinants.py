@@ -10,9 +10,10 @@ import numpy as np
 
 from staticgraph.ir.value import Value, ValueLike
 from staticgraph.ops.apply import public
+from staticgraph.ops.comparisons import isfinite, isnan
 from staticgraph.ops.control import cond
 from staticgraph.ops.creation import arange, eye
-from staticgraph.ops.elementwise import isfinite, isnan, stop_gradient, where
+from staticgraph.ops.elementwise import stop_gradient, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.linalg.lu import LU_FACTOR, LU_SOLVE, signed_diagonal, slogdet, solved
 from staticgraph.ops.linalg.matrices import (

@@ -7,12 +7,14 @@ import math
 from staticgraph.ir.dtypes import float32, float64
 from staticgraph.ir.value import Value, ValueLike
 from staticgraph.ops.apply import public
+from staticgraph.ops.comparisons import isfinite
 from staticgraph.ops.control import while_loop
-from staticgraph.ops.elementwise import ceil, clip, isfinite, maximum, stop_gradient, where
+from staticgraph.ops.elementwise import clip, maximum, stop_gradient, where
 from staticgraph.ops.linalg.matrices import as_square, identity_like
 from staticgraph.ops.maths import log2
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.reductions import max_or_zero
+from staticgraph.ops.rounding import ceil
 
 __all__ = ["expm"]
 

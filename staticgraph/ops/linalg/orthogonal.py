@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph.ir import dims
 from staticgraph.ir.value import Spec, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.creation import zeros_like
+from staticgraph.ops.creation import or_zeros
 from staticgraph.ops.inference import expect
 from staticgraph.ops.linalg.matrices import as_matrices, check_matrices, cubic, leading_columns, routine
 from staticgraph.ops.linalg.triangular import SOLVE_TRIANGULAR, mirrored
@@ -31,7 +31,7 @@ def _infer(a: Spec, complete: bool) -> list[Spec]:
 def _gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
     """With more columns than rows, a = [x, y] and r = [square, q.mT @ y]."""
     (a,), (q, r), last = op.operands, op.outputs, op.operands[0].ndim - 1
-    for_q, for_r = (zeros_like(y) if g is None else g for y, g in zip(op.outputs, cotangents))
+    for_q, for_r = or_zeros(cotangents, op.outputs)
     rank = dims.minimum(*a.shape[-2:])
     extra = a.shape[-1] - rank
     q, for_q = leading_columns(q, for_q, rank)

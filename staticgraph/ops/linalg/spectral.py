@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph.ir import dims
 from staticgraph.ir.value import Spec, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.creation import arange, zeros_like
+from staticgraph.ops.creation import arange, or_zeros
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.linalg.matrices import (
@@ -71,7 +71,7 @@ def _infer_svd(a: Spec, full_matrices: bool) -> list[Spec]:
 
 def _svd_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
     (u, s, vh), rank = op.outputs, op.outputs[1].shape[-1]
-    for_u, for_s, for_vh = (zeros_like(y) if g is None else g for y, g in zip(op.outputs, cotangents))
+    for_u, for_s, for_vh = or_zeros(cotangents, op.outputs)
     (u, for_u), (v, for_v) = leading_columns(u, for_u, rank), leading_columns(vh.mT, for_vh.mT, rank)
     if cotangents[0] is None and cotangents[2] is None:
         return [(u * per_column(for_s)) @ v.mT]
@@ -111,8 +111,7 @@ def svd(a: ValueLike, full_matrices: bool = True, compute_uv: bool = True) -> SV
 
     >>> u, s, vh = sg.linalg.svd(a, full_matrices=False)
     """
-    expect(isinstance(compute_uv, bool), "True or False for compute_uv", repr(compute_uv))
-    u, s, vh = SVD(as_matrices(a), full_matrices=compute_uv and full_matrices)
+    u, s, vh = SVD(as_matrices(a), full_matrices=bool(compute_uv and full_matrices))
     if not compute_uv:
         return s
     signs, rank, last = _signs(u), s.shape[-1], u.ndim - 1

@@ -118,6 +118,5 @@ def cholesky(a: ValueLike, *, upper: bool = False) -> Value:
 
     >>> factor = sg.linalg.cholesky(covariance)
     """
-    expect(isinstance(upper, bool), "True or False for upper", repr(upper))
     matrix = as_square(a)
     return _CHOLESKY(matrix.mT).mT if upper else _CHOLESKY(matrix)
