@@ -20,13 +20,14 @@ from staticgraph.passes.lower.selection import Selection
 from staticgraph.passes.lower.step import Options, Step
 from staticgraph.passes.optimize.broadcasts import delay_broadcasts
 from staticgraph.passes.optimize.dead_code import eliminate_dead_code
-from staticgraph.passes.optimize.in_place import accumulate_in_place, read_before_writing
+from staticgraph.passes.optimize.in_place import accumulate_in_place
 from staticgraph.passes.optimize.lookups import add_equal_ids_first, multiply_tables_first
 from staticgraph.passes.optimize.loops import hoist_product_sums
 from staticgraph.passes.optimize.memory_order import sink_transposes
 from staticgraph.passes.optimize.padding import share_padding
 from staticgraph.passes.optimize.products import absorb_transposes
 from staticgraph.passes.optimize.pruned_transforms import prune_transforms
+from staticgraph.passes.optimize.reads_first import read_before_writing
 from staticgraph.passes.optimize.redundancy import fold_constants, hoist_invariants, share_subexpressions
 from staticgraph.passes.optimize.rematerialization import rematerialize
 from staticgraph.passes.optimize.strength import FASTER

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from staticgraph.executor.xla.rule import Rule
+from staticgraph.executor.xla.rule import Ints, Rule
 
-Ints = tuple[int, ...]
 _MAX_SLICED_WINDOW = 16  # longer windows are gathered
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.experimental import io_callback
 
 from staticgraph.executor.interpreter import compute
-from staticgraph.executor.xla.failures import Failures, is_sound
+from staticgraph.executor.xla.failures import Failures, is_ok
 from staticgraph.ir.dtypes import bool_, int64, is_complex
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
@@ -43,7 +43,7 @@ def call_python(
         return [result.reshape(-1).view("uint8") for result in results]
 
     sizes = [jax.ShapeDtypeStruct((math.prod(spec.shape) * spec.dtype.itemsize,), "uint8") for spec in specs]
-    returned = io_callback(on_host, sizes, is_sound(status), *(None if x is None else _to_bytes(x) for x in operands))
+    returned = io_callback(on_host, sizes, is_ok(status), *(None if x is None else _to_bytes(x) for x in operands))
     ticket, *results = map(_from_bytes, returned, specs)
     return results, failures.check(status, ticket != 0, ticket, failures.collect)
 

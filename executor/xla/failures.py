@@ -26,7 +26,7 @@ class Failures:
         """The status after one more check."""
         self.explanations.append(explain)
         failure = jnp.stack([len(self.explanations), detail], dtype="int64")
-        return jnp.where(has_failed & is_sound(status), failure, status)
+        return jnp.where(has_failed & is_ok(status), failure, status)
 
     def keep(self, error: BaseException) -> int:
         """Hold what a callback raised, until `collect` gets the ticket."""
@@ -43,5 +43,5 @@ class Failures:
             raise self.explanations[number - 1](detail)
 
 
-def is_sound(status: Array) -> Array:
+def is_ok(status: Array) -> Array:
     return status[0] == 0

@@ -16,14 +16,14 @@ def _diagonal(a: Array) -> Array:
     return jnp.diagonal(a, 0, -2, -1)
 
 
-def _solved(a: Array, b: Array, **form: bool) -> Array:
+def _triangular_solve(a: Array, b: Array, **form: bool) -> Array:
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     return linalg.triangular_solve(a, b, left_side=True, **form)
 
 
 def _solve_triangular(a: Array, b: Array, lower: bool) -> Checked:
-    return Checked(_solved(a, b, lower=lower), (_diagonal(a) == 0).any(), lambda _: singular())
+    return Checked(_triangular_solve(a, b, lower=lower), (_diagonal(a) == 0).any(), lambda _: singular())
 
 
 def _cholesky(a: Array) -> Checked:
@@ -47,10 +47,18 @@ def _lu_solve(factors: Array, pivots: Array, b: Array, transposed: bool) -> Chec
         return jnp.take_along_axis(x, rows[..., :1], -2)
 
     if transposed:
-        x = _solved(lu, _solved(lu, b, lower=False, transpose_a=True), lower=True, unit_diagonal=True, transpose_a=True)
+        x = _triangular_solve(
+            lu,
+            _triangular_solve(lu, b, lower=False, transpose_a=True),
+            lower=True,
+            unit_diagonal=True,
+            transpose_a=True,
+        )
         x = reordered(x, jnp.argsort(order))
     else:
-        x = _solved(lu, _solved(lu, reordered(b, order), lower=True, unit_diagonal=True), lower=False)
+        x = _triangular_solve(
+            lu, _triangular_solve(lu, reordered(b, order), lower=True, unit_diagonal=True), lower=False
+        )
     return Checked(x, (_diagonal(lu) == 0).any(), lambda _: singular())
 
 

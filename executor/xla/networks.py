@@ -8,11 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax, nn
 
-from staticgraph.executor.xla.rule import Claim
+from staticgraph.executor.xla.rule import Claim, Ints
 from staticgraph.ir.dtypes import float32
 from staticgraph.ir.value import Spec
 
-Ints = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
 
 

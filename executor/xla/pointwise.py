@@ -80,7 +80,7 @@ def _by_recurrence(x: Array, order: int) -> Array:
     return jnp.where(x > order**2 / 2, upward, downward)
 
 
-def _widely(function: Rule) -> Rule:
+def _in_float64(function: Rule) -> Rule:
     """Computed in float64, since XLA's float32 form loses digits."""
     return lambda x, **attrs: function(x.astype("float64"), **attrs).astype(x.dtype)
 
@@ -132,11 +132,11 @@ RULES: dict[str, Rule] = {
     "softplus": nn.softplus,
     "erf": lax.erf,
     "erfc": lax.erfc,
-    "erfinv": _widely(lax.erf_inv),
+    "erfinv": _in_float64(lax.erf_inv),
     "ndtr": _ndtr,
-    "log_ndtr": _widely(_log_ndtr),
-    "inverse_mills": _widely(_inverse_mills),
-    "lgamma": _widely(lambda x: jnp.where(jnp.isinf(x), x, lax.lgamma(x))),
-    "polygamma": _widely(_polygamma),
+    "log_ndtr": _in_float64(_log_ndtr),
+    "inverse_mills": _in_float64(_inverse_mills),
+    "lgamma": _in_float64(lambda x: jnp.where(jnp.isinf(x), x, lax.lgamma(x))),
+    "polygamma": _in_float64(_polygamma),
     "bessel_i": _bessel_i,
 }

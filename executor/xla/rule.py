@@ -10,6 +10,7 @@ from jax import Array
 from staticgraph.errors import Error
 from staticgraph.ir.value import Spec
 
+Ints = tuple[int, ...]
 Rule = Callable[..., Any]  # (*arrays, **attrs) -> an array, a sequence of them, or either in a `Checked`
 
 

@@ -78,9 +78,8 @@ class XlaRunner:
 
         sharding = jax.sharding.SingleDeviceSharding(self.device)
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in [*self.recycled, *inputs]]
-        return jax.jit(staticgraph_step, out_shardings=sharding, donate_argnums=range(spares), keep_unused=True).lower(
-            *specs
-        )
+        jitted = jax.jit(staticgraph_step, out_shardings=sharding, donate_argnums=range(spares), keep_unused=True)
+        return jitted.lower(*specs)
 
     def run(self, feeds: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:
         arrays = {slot.name: array for slot, array in zip(self.step.slots, state)}

@@ -11,7 +11,7 @@ from jax import Array, lax
 from staticgraph.errors import UnsupportedError
 from staticgraph.executor.interpreter import located
 from staticgraph.executor.xla.callbacks import call_python
-from staticgraph.executor.xla.failures import Failures, is_sound
+from staticgraph.executor.xla.failures import Failures, is_ok
 from staticgraph.executor.xla.rule import Checked
 from staticgraph.executor.xla.table import RULES
 from staticgraph.ir.graph import Block, Op, Variable
@@ -78,7 +78,7 @@ class Translator:
         status = self.failures.check(status, steps > length, steps, lambda needed: CapacityExceeded(needed, length))
         ys = [jnp.zeros(*y.spec) for y in op.outputs[count:]]
         if length:
-            trips = jnp.where(is_sound(status), steps, 0)
+            trips = jnp.where(is_ok(status), steps, 0)
             (carry, status), ys = lax.fori_loop(jnp.zeros_like(trips), trips, visit, ((carry, status), ys))
         return [*carry, *ys], status
 
@@ -89,7 +89,7 @@ class Translator:
         def tested(trips: Array, carry: list[Array], status: Array) -> tuple[Array, Array, list[Array], Array]:
             """The test may fail too, so it is a part of the body. After a failure it might never turn false."""
             (goes_on,), status = self.call(test, [trips, *carry, *captured], status)
-            return goes_on & is_sound(status), trips, carry, status
+            return goes_on & is_ok(status), trips, carry, status
 
         def advance(state: Any) -> Any:
             _, trips, carry, status = state

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from staticgraph.ir.dataflow import live
+from staticgraph.ir.dataflow import grown_to_fixpoint, live
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.control_ops import COND, SCAN, scan_parts
 
@@ -39,13 +39,12 @@ def _trim(op: Op, needed: set[Variable]) -> None:
 def _needed_of_scan(op: Op, needed: set[Variable]) -> list[bool]:
     """A carry is also needed if a later step reads it on the way to something that is."""
     (body,), count = op.blocks, op.attrs["num_carry"]
-    kept = [output in needed for output in op.outputs]
-    while True:
+
+    def read_by_a_step(kept: list[bool]) -> list[bool]:
         used = live(body.ops, itertools.compress(body.outputs, kept)).values
-        carried = [is_kept or argument in used for is_kept, argument in zip(kept[:count], body.inputs[1:])]
-        if carried == kept[:count]:
-            return kept
-        kept[:count] = carried
+        return [argument in used for argument in body.inputs[1 : 1 + count]] + kept[count:]
+
+    return grown_to_fixpoint([output in needed for output in op.outputs], read_by_a_step)
 
 
 def _keep_results(op: Op, kept: list[bool]) -> list[bool]:

@@ -8,13 +8,13 @@ from staticgraph.ops.products import MATMUL
 from staticgraph.ops.views import concat, slice_axis
 from staticgraph.passes.rewriter.rules import made_by
 
-_LEAST_ROWS = 128
-_LEAST_TERMS = 256  # with fewer, putting the blocks together costs what was saved
-_LEAST_WORK = 1 << 24  # multiply-adds
+_MIN_ROWS = 128
+_MIN_TERMS = 256  # with fewer, putting the blocks together costs what was saved
+_MIN_WORK = 1 << 24  # multiply-adds
 
 
 def is_large_gram_product(a: Variable, b: Variable) -> bool:
-    if a.ndim != 2 or a.shape[0] < _LEAST_ROWS or a.shape[1] < _LEAST_TERMS or a.size * a.shape[0] < _LEAST_WORK:
+    if a.ndim != 2 or a.shape[0] < _MIN_ROWS or a.shape[1] < _MIN_TERMS or a.size * a.shape[0] < _MIN_WORK:
         return False
     return any((op := made_by(x, "transpose")) is not None and op.operands[0] is y for x, y in ((a, b), (b, a)))
 

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from staticgraph.ir.context import using
-from staticgraph.ir.dataflow import use_counts
+from staticgraph.ir.dataflow import position_of, use_counts
 from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.control_ops import COND, SCAN, WHILE_LOOP
 from staticgraph.ops.elementwise import ADD
-from staticgraph.ops.gathering import GATHER, SCATTER
+from staticgraph.ops.gathering import SCATTER
 from staticgraph.ops.operands import CAST, as_value
-from staticgraph.ops.registry import Kind
 from staticgraph.ops.views import RESHAPE, TRANSPOSE, UNSLICE, inverse_permutation, with_axes, with_shape
 from staticgraph.passes.optimize.algebra import is_zeros
 from staticgraph.passes.optimize.loops import added_to_carry
@@ -26,10 +25,9 @@ from staticgraph.passes.rewriter.in_place import rewrite_in_place
 from staticgraph.passes.tuning import Tuning
 
 _MAX_TOUCHED_PART = 1 / 16  # of an array; with more, one vectorised pass over it all is as fast
-_MAX_HOISTED_OPS = 64
 
 
-def _rearranges(op: Op) -> bool:
+def rearranges(op: Op) -> bool:
     return op.definition is RESHAPE or op.definition is TRANSPOSE
 
 
@@ -38,7 +36,7 @@ def _captured(value: Variable) -> Variable | None:
     op, block = value.block.op, value.block
     if op is None or value.op is not None or op.definition not in (COND, SCAN, WHILE_LOOP):
         return None
-    place = next(i for i, argument in enumerate(block.inputs) if argument is value)
+    place = position_of(value, block.inputs)
     varying = 0 if op.definition is COND else 1 + op.attrs["num_carry"] + op.attrs.get("num_xs", 0)
     return op.operands[place - len(block.inputs)] if place >= varying else None
 
@@ -48,9 +46,9 @@ def earlier_version(value: Variable) -> Variable | None:
     op = value.op
     if op is None:
         return None
-    if _rearranges(op) or op.definition is SCATTER:
+    if rearranges(op) or op.definition is SCATTER:
         return op.operands[0]
-    place = next(i for i, output in enumerate(op.outputs) if output is value)
+    place = position_of(value, op.outputs)
     if op.definition is COND:
         firsts = {first_version(block.outputs[place]) for block in op.blocks}
         passed = (x for block in op.blocks for argument, x in zip(block.inputs, op.operands[1:]) if argument in firsts)
@@ -104,7 +102,7 @@ class _Accumulation:
             return op.operands[0] if op.attrs["accumulate"] and self.is_small(op.operands[1], value) else None
         is_widened = op.definition is CAST and is_float(op.operands[0].dtype)
         is_widened = is_widened and op.operands[0].dtype.itemsize <= value.dtype.itemsize
-        return op.operands[0] if _rearranges(op) or is_widened else None
+        return op.operands[0] if rearranges(op) or is_widened else None
 
     def is_small(self, part: Variable, whole: Variable) -> bool:
         return part.size <= max(1, whole.size * _MAX_TOUCHED_PART)
@@ -117,7 +115,7 @@ class _Accumulation:
             return self.is_small(op.operands[0], value)
         if op.definition is ADD:  # in a block that has yet to be rewritten
             return all(x.shape == value.shape and self.is_sparse(x) for x in op.operands)
-        place = next(i for i, output in enumerate(op.outputs) if output is value)
+        place = position_of(value, op.outputs)
         if op.definition is COND:
             return all(self.is_sparse(block.outputs[place]) for block in op.blocks)
         if op.definition is SCAN and place < op.attrs["num_carry"]:
@@ -170,7 +168,7 @@ def _started_from(total: Variable, result: Variable) -> Variable:
     """Make a cond or scan add to the total what it has so far added to zeros."""
     op = result.op
     assert op is not None
-    place = next(i for i, output in enumerate(op.outputs) if output is result)
+    place = position_of(result, op.outputs)
     if op.definition is SCAN:
         op.restate([total if i == 1 + place else operand for i, operand in enumerate(op.operands)])
         return result
@@ -200,46 +198,3 @@ def accumulate_in_place(block: Block, tuning: Tuning) -> None:
     rewrite_in_place(block, _Accumulation(block, tuning).rule)
     for inner in [inner for op in block.ops for inner in op.blocks]:
         accumulate_in_place(inner, tuning)
-
-
-def read_before_writing(block: Block) -> None:
-    """Move the gathers from an array ahead of a scatter into it, so that the old array need not outlive the scatter."""
-    ordered: dict[Op, None] = {}
-    for op in block.ops:
-        for inner in op.blocks:
-            read_before_writing(inner)
-        if op.definition is SCATTER and op not in ordered:
-            for gather in _gathers_from(op.operands[0], block):
-                ordered.update(dict.fromkeys(_still_to_run(gather, ordered)))
-        ordered[op] = None
-    block.set_ops(ordered)
-
-
-def _gathers_from(table: Variable, block: Block) -> list[Op]:
-    while table.op is not None and _rearranges(table.op):
-        table = table.op.operands[0]
-    gathers, views = [], [] if is_zeros(table) else [table]
-    while views:
-        for op in block.users().get(view := views.pop(), ()):
-            if op.definition.kind is Kind.VIEW:
-                views += op.outputs
-            elif op.definition is GATHER and op.operands[0] is view:
-                gathers.append(op)
-    return gathers
-
-
-def _still_to_run(op: Op, done: dict[Op, None]) -> list[Op]:
-    """The op after those that it waits for, or nothing if they are many, or do more than compute and look up."""
-    found: dict[Op, None] = {}
-    pending = [op]
-    while pending:
-        last = pending[-1]
-        is_plain = last.definition.kind in (Kind.POINTWISE, Kind.VIEW, Kind.SOURCE) or last.definition is GATHER
-        if last not in done and (not is_plain or len(found) + len(pending) > _MAX_HOISTED_OPS):
-            return []
-        waits_for = [x.op for x in last.inputs if x.op is not None and x.op not in done and x.op not in found]
-        if waits_for and last not in done:
-            pending += waits_for
-        else:
-            found[pending.pop()] = None
-    return list(found)

@@ -47,11 +47,10 @@ def _unshaped(value: Variable) -> Variable:
 def _lookup(value: Variable, tuning: Tuning) -> tuple[Variable, Variable] | None:
     """The table and the ids, if the value is rows of a small table."""
     op = made_by(_unshaped(value), "gather")
-    return (
-        tuple(op.operands)
-        if op and len(op.operands) == 2 and _is_small(op.operands[0], op.operands[1], tuning)
-        else None
-    )
+    if op is None or len(op.operands) != 2:
+        return None
+    table, ids = op.operands
+    return (table, ids) if _is_small(table, ids, tuning) else None
 
 
 def multiply_tables_first(tuning: Tuning) -> Wrapper:
@@ -85,7 +84,9 @@ def _positions(ids: Variable) -> Hashable:
     """What is equal for ids that differ only in how often they were checked and transposed."""
     axes = tuple(range(ids.ndim))
     while op := made_by(ids, "transpose") or made_by(ids, "check_index"):
-        axes, ids = tuple(op.attrs["axes"][axis] for axis in axes) if "axes" in op.attrs else axes, op.operands[0]
+        if op.definition is TRANSPOSE:
+            axes = tuple(op.attrs["axes"][axis] for axis in axes)
+        ids = op.operands[0]
     return ids, axes
 
 
@@ -140,11 +141,8 @@ class _Backward:
         moved, axes = made_by(given, "transpose"), tuple(range(given.ndim))
         rows, axes = (moved.operands[0], moved.attrs["axes"]) if moved else (given, axes)
         product = made_by(_unshaped(rows), "matmul")
-        if (
-            product is None
-            or product.outputs[0].ndim != 2
-            or not (is_zeros(start) and _is_small(start, given_ids, self.tuning))
-        ):
+        is_table_gradient = is_zeros(start) and _is_small(start, given_ids, self.tuning)
+        if product is None or product.outputs[0].ndim != 2 or not is_table_gradient:
             return None
         if axes[-1] != rows.ndim - 1 or any(self.uses[value] > 1 for value in (given, rows, product.outputs[0])):
             return None

@@ -38,9 +38,9 @@ def share_padding(block: Block) -> None:
 
 
 def _adds_margins(op: Op) -> bool:
-    return (
-        op.definition is UNSLICE and set(op.attrs["steps"]) == {1} and 3 * op.operands[0].size > 2 * op.outputs[0].size
-    )
+    """Whether it pads a value with zeros that make up less than a third of the result."""
+    is_padding = op.definition is UNSLICE and set(op.attrs["steps"]) == {1}
+    return is_padding and 3 * op.operands[0].size > 2 * op.outputs[0].size
 
 
 def _minus(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from staticgraph.autodiff.backward import as_list, as_seed
 from staticgraph.autodiff.results import derivatives, floats, one_float, reverse
-from staticgraph.autodiff.taylor.first_order import total
+from staticgraph.autodiff.taylor.first_order import sum_present
 from staticgraph.autodiff.taylor.walk import TaylorWalk
 from staticgraph.ir.value import Refs, Value, ValueLike
 from staticgraph.ops.apply import public
@@ -22,7 +22,7 @@ def forward(targets: Sequence[Value], sources: Sequence[Value], tangents: Sequen
     for source, tangent in zip(sources, tangents, strict=True):
         if tangent is not None:
             given.setdefault(source.primary, (source, []))[1].append(tangent)
-    seeds = {source: [total(parts)] for source, parts in given.values()}
+    seeds = {source: [sum_present(parts)] for source, parts in given.values()}
     return [jet[0] for jet in TaylorWalk(1).run(seeds, targets)]
 
 

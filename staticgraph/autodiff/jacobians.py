@@ -32,9 +32,9 @@ _USUAL_TRIPS = 64  # of a while loop, for that estimate
 Pass = Callable[[Value], list[Value]]
 
 
-def _unit_vector(index: Value, like: Value, lead: int) -> Value:
-    """A one at this place of `like`; with a `lead` of 1, at this place of each of its rows."""
-    shape = like.shape[lead:]
+def _unit_vector(index: Value, like: Value, batch_rank: int) -> Value:
+    """A one at this place of `like`; with a `batch_rank` of 1, at this place of each of its rows."""
+    shape = like.shape[batch_rank:]
     return spread(with_shape(as_value(IOTA(size=math.prod(shape)) == index, like.dtype), shape), like.shape)
 
 
@@ -61,22 +61,26 @@ def _for_each_index(function: Pass, count: Size) -> list[Value]:
     return [slice_axis(with_shape(y, (pieces * size, *y.shape[2:])), 0, 0, count) for y in stacks]
 
 
-def _has_only_our_rules(ys: Sequence[Value], xs: Sequence[Value]) -> bool:
-    """Ours are linear in their cotangents and can be transposed. A user's may be anything."""
+def _has_only_built_in_rules(ys: Sequence[Value], xs: Sequence[Value]) -> bool:
+    """Those are linear in their cotangents and can be transposed. A user's may be anything."""
     path, _ = ReverseWalk(xs).find_path([y.primary for y in ys])
     blocks = [block for op in path for child in getattr(op, "blocks", ()) for block in child.walk()]
     ops = [*path, *(op for block in blocks for op in block.ops)]
     return not any(has_users_rule(op.definition) for op in ops)
 
 
-def _by_columns(ys: Sequence[Value], x: Value, lead: int) -> list[Value]:
-    columns = _for_each_index(lambda i: or_zeros(forward(ys, [x], [_unit_vector(i, x, lead)]), ys), _count([x], lead))
-    return [move_axis(block, 0, -1) for block in columns]
+def _by_columns(ys: Sequence[Value], x: Value, batch_rank: int) -> list[Value]:
+    def column(index: Value) -> list[Value]:
+        return or_zeros(forward(ys, [x], [_unit_vector(index, x, batch_rank)]), ys)
+
+    return [move_axis(block, 0, -1) for block in _for_each_index(column, _basis_size([x], batch_rank))]
 
 
-def _by_rows(y: Value, xs: Sequence[Value], lead: int) -> list[Value]:
-    rows = _for_each_index(lambda i: or_zeros(reverse([y], xs, [_unit_vector(i, y, lead)]), xs), _count([y], lead))
-    return [move_axis(block, 0, lead) for block in rows]
+def _by_rows(y: Value, xs: Sequence[Value], batch_rank: int) -> list[Value]:
+    def row(index: Value) -> list[Value]:
+        return or_zeros(reverse([y], xs, [_unit_vector(index, y, batch_rank)]), xs)
+
+    return [move_axis(block, 0, batch_rank) for block in _for_each_index(row, _basis_size([y], batch_rank))]
 
 
 def _by_examples(y: Value, xs: Sequence[Value]) -> list[Value]:
@@ -84,14 +88,14 @@ def _by_examples(y: Value, xs: Sequence[Value]) -> list[Value]:
 
     def for_element(index: Value) -> list[Value]:
         seed = _unit_vector(index, y, 1)
-        return for_each_row(lambda seed: or_zeros(reverse([y], xs, [seed]), xs), seed, _count(xs, 0))
+        return for_each_row(lambda seed: or_zeros(reverse([y], xs, [seed]), xs), seed, _basis_size(xs, 0))
 
-    return [move_axis(block, 0, 1) for block in _for_each_index(for_element, _count([y], 1))]
+    return [move_axis(block, 0, 1) for block in _for_each_index(for_element, _basis_size([y], 1))]
 
 
-def _count(values: Sequence[Value], lead: int) -> Size:
+def _basis_size(values: Sequence[Value], batch_rank: int) -> Size:
     """How many unit vectors they take."""
-    return sum(math.prod(value.shape[lead:]) for value in values)
+    return sum(math.prod(value.shape[batch_rank:]) for value in values)
 
 
 def _are_fewer(some: Size, others: Size) -> bool:
@@ -99,31 +103,31 @@ def _are_fewer(some: Size, others: Size) -> bool:
     return isinstance(some, int) and not (isinstance(others, int) and others <= some)
 
 
-def _cheapest_blocks(ys: Sequence[Value], xs: Sequence[Value], lead: int) -> list[Sequence[Value]]:
+def _cheapest_blocks(ys: Sequence[Value], xs: Sequence[Value], batch_rank: int) -> list[Sequence[Value]]:
     if any(is_complex(y.dtype) for y in ys):  # a backward pass would give only the real part
-        return list(zip(*(_by_columns(ys, x, lead) for x in xs)))
-    if not _has_only_our_rules(ys, xs):
-        return [_by_rows(y, xs, lead) for y in ys]
-    has_examples = not lead and context.block is not None and all(y.ndim and y.shape[0] not in (0, 1) for y in ys)
-    if has_examples and _are_fewer(_count(ys, 1), _count(xs, 0)):
+        return list(zip(*(_by_columns(ys, x, batch_rank) for x in xs)))
+    if not _has_only_built_in_rules(ys, xs):
+        return [_by_rows(y, xs, batch_rank) for y in ys]
+    has_examples = not batch_rank and context.block is not None and all(y.ndim and y.shape[0] not in (0, 1) for y in ys)
+    if has_examples and _are_fewer(_basis_size(ys, 1), _basis_size(xs, 0)):
         with contextlib.suppress(RowsInteractError):
             return [_by_examples(y, xs) for y in ys]
-    inputs, outputs = _count(xs, lead), _count(ys, lead)
+    inputs, outputs = _basis_size(xs, batch_rank), _basis_size(ys, batch_rank)
     if outputs == 1 or _are_fewer(outputs, inputs) or not isinstance(inputs, int):
-        return [_by_rows(y, xs, lead) for y in ys]
-    return list(zip(*(_by_columns(ys, x, lead) for x in xs)))
+        return [_by_rows(y, xs, batch_rank) for y in ys]
+    return list(zip(*(_by_columns(ys, x, batch_rank) for x in xs)))
 
 
-def _blocks(ys: Sequence[Value], xs: Sequence[Value], lead: int) -> list[Value]:
+def _blocks(ys: Sequence[Value], xs: Sequence[Value], batch_rank: int) -> list[Value]:
     """The Jacobian of each target for each input, target by target."""
-    rows = zip(ys, _cheapest_blocks(ys, xs, lead))
-    return [with_shape(block, y.shape + x.shape[lead:]) for y, row in rows for x, block in zip(xs, row)]
+    rows = zip(ys, _cheapest_blocks(ys, xs, batch_rank))
+    return [with_shape(block, y.shape + x.shape[batch_rank:]) for y, row in rows for x, block in zip(xs, row)]
 
 
-def _jacobians(ys: Sequence[Value], xs: Sequence[Value], lead: int) -> list[Value]:
+def _jacobians(ys: Sequence[Value], xs: Sequence[Value], batch_rank: int) -> list[Value]:
     if not can_be_recorded(ys, xs):
-        return _blocks(ys, xs, lead)
-    return in_a_program(lambda: _blocks(floats(ys, "target"), floats(xs, "input"), lead))
+        return _blocks(ys, xs, batch_rank)
+    return in_a_program(lambda: _blocks(floats(ys, "target"), floats(xs, "input"), batch_rank))
 
 
 def _arguments(y: Any, x: Any, batch_axis: int | None) -> tuple[list[Value], list[Value], int]:
@@ -165,8 +169,8 @@ def jacobian(y: Any, x: Any, batch_axis: Literal[0] | None = None) -> Any:
 
     >>> deformation = sg.jacobian(net(points), points, batch_axis=0)
     """
-    ys, xs, lead = _arguments(y, x, batch_axis)
-    return _nested(derivatives("jacobian", ys, xs, lambda: _jacobians(ys, xs, lead)), (y, len(ys)), (x, len(xs)))
+    ys, xs, batch_rank = _arguments(y, x, batch_axis)
+    return _nested(derivatives("jacobian", ys, xs, lambda: _jacobians(ys, xs, batch_rank)), (y, len(ys)), (x, len(xs)))
 
 
 @overload
@@ -183,13 +187,13 @@ def hessian(y: Any, x: Any, batch_axis: Literal[0] | None = None) -> Any:
 
     >>> (aa, ab), (ba, bb) = sg.hessian(loss, [a, b])
     """
-    ys, xs, lead = _arguments(y, x, batch_axis)
+    ys, xs, batch_rank = _arguments(y, x, batch_axis)
 
     def slopes_of(y: Value) -> list[Value]:
-        if math.prod(y.shape[lead:]) != 1 or is_complex(y.dtype):
-            return _jacobians([y], xs, lead)
+        if math.prod(y.shape[batch_rank:]) != 1 or is_complex(y.dtype):
+            return _jacobians([y], xs, batch_rank)
         grads = or_zeros(reverse([y], xs, [None]), xs)
-        return [with_shape(grad, y.shape + x.shape[lead:]) for grad, x in zip(grads, xs)]
+        return [with_shape(grad, y.shape + x.shape[batch_rank:]) for grad, x in zip(grads, xs)]
 
-    blocks = derivatives("hessian", ys, xs, lambda: _jacobians([g for y in ys for g in slopes_of(y)], xs, lead))
+    blocks = derivatives("hessian", ys, xs, lambda: _jacobians([g for y in ys for g in slopes_of(y)], xs, batch_rank))
     return _nested(blocks, (y, len(ys)), (x, len(xs)), (x, len(xs)))

@@ -1,9 +1,9 @@
 """The Laplacian, carried forward as one sum and not as a second derivative for each direction.
 
-The Laplacian of an op's result is its operands' Laplacians pushed forward like any tangent, plus the op's own bend: its
-second derivative along the operands' first derivatives, summed over the directions. So only first derivatives are
-computed for each direction, and a linear op adds nothing. This is known as the forward Laplacian, or collapsed Taylor
-mode.
+The Laplacian of an op's result is its operands' Laplacians pushed forward like any tangent, plus the op's own
+curvature: its second derivative along the operands' first derivatives, summed over the directions. So only first
+derivatives are computed for each direction, and a linear op adds nothing. This is known as the forward Laplacian, or
+collapsed Taylor mode.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from staticgraph.autodiff.batching.replay import RowFunction
 from staticgraph.autodiff.batching.values import Batched, along
 from staticgraph.autodiff.calls import Call
 from staticgraph.autodiff.results import can_be_recorded, derivatives, in_a_program, one_float, require_real
-from staticgraph.autodiff.taylor.first_order import has_diagonal_jacobian, total, unrepeated
+from staticgraph.autodiff.taylor.first_order import has_diagonal_jacobian, sum_present, unrepeated
 from staticgraph.autodiff.taylor.walk import Jet, TaylorWalk, labelled, path_between
 from staticgraph.ir.value import Value
 from staticgraph.ops.apply import public
@@ -26,7 +26,7 @@ from staticgraph.ops.reductions import SUM
 from staticgraph.ops.views import spread, with_shape
 
 
-class Bend(NamedTuple):
+class Curvature(NamedTuple):
     """An op's own part of its output's Laplacian: the factor, if any, times the sum of `term` over the directions."""
 
     output: Value
@@ -44,15 +44,17 @@ def _jets(call: Call, origin: Any, tangents: Sequence[tuple[Value, Value]], orde
     return [walk.jet(y) for y in call.outputs]
 
 
-def _bends(path: Sequence[tuple[Call, Any]], x: Value, direction: Value) -> list[Bend]:
-    tangents, bends = {x: spread(direction, x.shape)}, []
+def _curvatures(path: Sequence[tuple[Call, Any]], x: Value, direction: Value) -> list[Curvature]:
+    tangents, curvatures = {x: spread(direction, x.shape)}, []
     for call, origin in path:
         moving = {v.primary: tangents[v.primary] for v in call.operands if v is not None and v.primary in tangents}
         is_scalar_function = len(moving) == 1 and has_diagonal_jacobian(call)
         jets = _jets(call, origin, list(moving.items()), 1 if is_scalar_function else 2)
         tangents.update((y, jet[0]) for y, jet in zip(call.outputs, jets) if jet[0] is not None)
         if not is_scalar_function:
-            bends += [Bend(y, origin, jet[1], None) for y, jet in zip(call.outputs, jets) if jet[1] is not None]
+            curvatures += [
+                Curvature(y, origin, jet[1], None) for y, jet in zip(call.outputs, jets) if jet[1] is not None
+            ]
             continue
         # The second derivative of a function of one number is the same in every direction.
         ((operand, tangent),) = moving.items()
@@ -60,8 +62,8 @@ def _bends(path: Sequence[tuple[Call, Any]], x: Value, direction: Value) -> list
             ((_, second),) = _jets(call, origin, [(operand, ones_like(operand))], 2)
             if second is not None:
                 thin = unrepeated(tangent)
-                bends.append(Bend(call.outputs[0], origin, thin * thin, second))
-    return bends
+                curvatures.append(Curvature(call.outputs[0], origin, thin * thin, second))
+    return curvatures
 
 
 def _directions(x: Value) -> Value:
@@ -73,18 +75,18 @@ def _directions(x: Value) -> Value:
 def _collapsed(u: Value, x: Value) -> Value | None:
     path, directions = list(path_between([x], [u])), Batched(_directions(x), 1)
     count = directions.value.shape[1]
-    bends: list[Bend] = []
+    curvatures: list[Curvature] = []
 
     def along_one(direction: Value) -> list[Value | None]:
-        bends.extend(_bends(path, x, direction))
-        return [part for bend in bends for part in (bend.term, bend.factor)]
+        curvatures.extend(_curvatures(path, x, direction))
+        return [part for curvature in curvatures for part in (curvature.term, curvature.factor)]
 
     parts, walk = RowFunction(along_one, [directions])(count, [directions]), TaylorWalk(1)
-    for bend, terms, factor in zip(bends, parts[::2], parts[1::2]):
-        with labelled(bend.origin, 2):
+    for curvature, terms, factor in zip(curvatures, parts[::2], parts[1::2]):
+        with labelled(curvature.origin, 2):
             axis = terms.axis if isinstance(terms, Batched) else 0
             summed = SUM(along(terms, axis, count), axis=(axis,), keepdims=False)
-            walk.seed(bend.output, [spread(summed if factor is None else summed * factor, bend.output.shape)])
+            walk.seed(curvature.output, [spread(summed if factor is None else summed * factor, curvature.output.shape)])
     for call, origin in path:
         walk.step(call, origin)
     return walk.derivative(u, 1)
@@ -92,7 +94,7 @@ def _collapsed(u: Value, x: Value) -> Value | None:
 
 def _one_by_one(u: Value, x: Value) -> Value | None:
     directions = _directions(x)[0]
-    return total(TaylorWalk(2).run({x: [spread(direction, x.shape)]}, [u])[0][1] for direction in directions)
+    return sum_present(TaylorWalk(2).run({x: [spread(direction, x.shape)]}, [u])[0][1] for direction in directions)
 
 
 @public

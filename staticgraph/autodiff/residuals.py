@@ -11,6 +11,7 @@ from typing import Any
 
 from staticgraph.ir import dims
 from staticgraph.ir.context import context, using
+from staticgraph.ir.dataflow import position_of
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.apply import localize
 from staticgraph.ops.control_ops import COND, SCAN, stack_in_scan
@@ -112,7 +113,7 @@ class Residuals:
         op = copy.op
         if op is None or op not in self.replay.copied or op.definition not in (SCAN, COND):
             return None
-        place = next(i for i, output in enumerate(op.outputs) if output is copy)
+        place = position_of(copy, op.outputs)
         if place < self.replay.copied[op][1]:
             return None
         inner = (block.outputs[place] for block in op.blocks)

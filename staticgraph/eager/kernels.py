@@ -67,7 +67,7 @@ class _Flattener:
                     self.computed[key] = self.primitive(op, operands)
                 local.update(zip(op.outputs, self.computed[key]))
             else:
-                inner = self.call(body_of(op.definition, op.attrs), specs_of(op.operands), operands)
+                inner = self.call(value_function(op.definition, op.attrs), specs_of(op.operands), operands)
                 local.update(zip(op.outputs, inner))
         return [local[output] for output in outputs]
 
@@ -116,7 +116,7 @@ def flatten(function: Callable[..., Sequence[Any]], specs: Sequence[Spec | None]
         return None
 
 
-def body_of(definition: OpDef, attrs: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
+def value_function(definition: OpDef, attrs: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
     return lambda *operands: expand(definition, operands, attrs, definition.value_body)  # nothing differentiates it
 
 
@@ -135,7 +135,7 @@ class Kernel:
         self.gradients: dict[Hashable, Routine | None] = {}
         self.run: Routine | None
         if definition.body is not None:
-            self.run = flatten(body_of(definition, attrs), self.specs)
+            self.run = flatten(value_function(definition, attrs), self.specs)
         else:
             compute: Any = definition.compute
             if definition.has_many_outputs:

@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.eager.draws import draws
 from staticgraph.eager.graph import Node
-from staticgraph.eager.kernels import MAX_KERNELS, Kernel, body_of
+from staticgraph.eager.kernels import MAX_KERNELS, Kernel, value_function
 from staticgraph.eager.staging import Stage
 from staticgraph.eager.tensor import Tensor, generate_name
 from staticgraph.errors import Error, InvalidTypeError, InvalidValueError, OutOfMemoryError
@@ -51,7 +51,7 @@ def _run_directly(definition: OpDef, operands: Sequence[Any], attrs: Mapping[str
     """An op whose Python code runs at every call."""
     if definition.body is not None:
         with using(is_grad_enabled=False):
-            return [output.share() for output in body_of(definition, attrs)(*operands)]
+            return [output.share() for output in value_function(definition, attrs)(*operands)]
     if definition.name == "train_mode":
         return [np.array(True)]
     if definition.name == "random_key":

@@ -37,6 +37,19 @@ def dependents(ops: Iterable[Op], sources: Iterable[Variable]) -> set[Variable]:
     return values
 
 
+def position_of(value: Variable, values: Iterable[Variable]) -> int:
+    """`list.index` would compare elementwise."""
+    return next(i for i, other in enumerate(values) if other is value)
+
+
+def grown_to_fixpoint(flags: Sequence[bool], step: Callable[[list[bool]], Sequence[bool]]) -> list[bool]:
+    """Which of a loop's carry has a property at any step, given which has it at first and what one `step` passes on."""
+    found = list(flags)
+    while (grown := [old or new for old, new in zip(found, step(found))]) != found:
+        found = grown
+    return found
+
+
 def use_counts(block: Block) -> Counter[Variable]:
     """How often each value is an operand of the block's ops, or one of its outputs."""
     return Counter([*(operand for op in block.ops for operand in op.operands), *block.outputs])

@@ -31,7 +31,7 @@ class Scaled(NamedTuple):
     scale: Value | int
 
 
-def in_range(x: Value, axis: tuple[int, ...], least: float = 0) -> Scaled:
+def rescaled(x: Value, axis: tuple[int, ...], least: float = 0) -> Scaled:
     """`x` in float64, with each line scaled so that its squares, and that of `least`, can be summed."""
     if x.dtype is not float64:
         return Scaled(as_value(x, float64), 1)
@@ -63,9 +63,9 @@ def guarded_power(x: Value, exponent: float, is_smooth_at_zero: bool = False) ->
     return where(is_regular, regular, weigh(x, fixed) if exponent > 0 else 1 / fixed)
 
 
-def length(x: Value, axis: tuple[int, ...]) -> Value:
-    """The Euclidean norm in float64, with the axes kept."""
-    wide, scale = in_range(x, axis)
+def euclidean_norm(x: Value, axis: tuple[int, ...]) -> Value:
+    """In float64, with the axes kept."""
+    wide, scale = rescaled(x, axis)
     return unscaled(guarded_power(sum_of_squares(wide, axis), 0.5), scale)
 
 
@@ -80,13 +80,13 @@ def _mean_square_gradient(g: Value, out: Value, x: Value, axis: tuple[int, ...])
 @composite("mean_square", gradient=per_input(_mean_square_gradient))
 def MEAN_SQUARE(x: Value, axis: tuple[int, ...]) -> Value:
     """In the dtype of `x`, with the axes kept."""
-    wide, scale = in_range(x, axis)
+    wide, scale = rescaled(x, axis)
     return as_value(unscaled(unscaled(sum_of_squares(wide, axis) / _count(x, axis), scale), scale), x.dtype)
 
 
 def inverse_rms(x: Value, axis: tuple[int, ...], eps: float) -> Value:
     """`rsqrt(mean(x**2) + eps)` in the dtype of `x`, with the axes kept."""
-    wide, scale = in_range(x, axis, least=math.sqrt(max(eps, 0)))
+    wide, scale = rescaled(x, axis, least=math.sqrt(max(eps, 0)))
     return as_value(rsqrt(mean(wide.square(), axis, keepdims=True) + eps * scale * scale) * scale, x.dtype)
 
 

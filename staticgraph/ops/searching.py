@@ -26,7 +26,7 @@ __all__ = ["interp", "searchsorted", "segment_sum"]
 _LONGEST_COUNTED = 64  # up to which comparing with every entry is faster than a binary search's gathers
 
 
-def _leading(table: Value, holds: Callable[[Value], Value], shape: Shape) -> Value:
+def _count_leading(table: Value, holds: Callable[[Value], Value], shape: Shape) -> Value:
     """For each place in `shape`, how many entries of the table a test holds for. Those must be its first."""
     (size,) = table.shape
     if not isinstance(size, Dim) and size <= _LONGEST_COUNTED:
@@ -50,9 +50,11 @@ def _SEARCHSORTED(table: Value, x: Value, side: str) -> Value:
     """NaN counts as the greatest number, as in `sort`."""
     expect(table.ndim == 1, "a sorted vector", table)
     if side == "right":
-        return where(isnan(x), table.size, _leading(table, lambda entry: entry <= x, x.shape))
+        return where(isnan(x), table.size, _count_leading(table, lambda entry: entry <= x, x.shape))
     return where(
-        isnan(x), _leading(table, lambda entry: ~isnan(entry), ()), _leading(table, lambda entry: entry < x, x.shape)
+        isnan(x),
+        _count_leading(table, lambda entry: ~isnan(entry), ()),
+        _count_leading(table, lambda entry: entry < x, x.shape),
     )
 
 

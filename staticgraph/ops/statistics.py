@@ -17,7 +17,15 @@ from staticgraph.ops.elementwise import abs, stop_gradient, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.masking import MASKED_ABS, MASKED_SQUARE, weigh
 from staticgraph.ops.maths import exp, hypot, log
-from staticgraph.ops.moments import Scaled, deviations, guarded_power, in_range, length, sum_of_squares, unscaled
+from staticgraph.ops.moments import (
+    Scaled,
+    deviations,
+    euclidean_norm,
+    guarded_power,
+    rescaled,
+    sum_of_squares,
+    unscaled,
+)
 from staticgraph.ops.operands import as_axis, as_float, as_inexact, as_real, as_value
 from staticgraph.ops.reductions import MAX, MIN, SUM, kept_shape, max_or_zero, reduced_shape, reduction_attrs
 from staticgraph.ops.registry import OpDef, composite, per_input
@@ -78,7 +86,7 @@ def _scaled_variance(x: Value, axis: tuple[int, ...], ddof: float) -> Scaled:
     """The variance of `x * scale`, with the axes kept."""
     count = math.prod(x.shape[i] for i in axis)
     freedom = dims.maximum(count - int(ddof), 0) if ddof % 1 == 0 else (as_value(count, float64) - ddof).clip(0)
-    wide, scale = in_range(x, axis)
+    wide, scale = rescaled(x, axis)
     return Scaled(sum_of_squares(deviations(wide, axis), axis) / freedom, scale)
 
 
@@ -161,7 +169,7 @@ def _NORM(x: Value, ord: float, axis: tuple[int, ...], keepdims: bool) -> Value:
         return max_or_zero(MASKED_ABS(x), axis, keepdims) if ord > 0 else MIN(MASKED_ABS(x), **attrs)
     if ord == 0:
         return SUM(as_value(x != 0, x.dtype), **attrs)
-    return _as_reduced(length(x, axis) if ord == 2 else _power_norm(x, ord, axis), x, axis, keepdims)
+    return _as_reduced(euclidean_norm(x, axis) if ord == 2 else _power_norm(x, ord, axis), x, axis, keepdims)
 
 
 def _power_norm(x: Value, ord: float, axis: tuple[int, ...]) -> Value:

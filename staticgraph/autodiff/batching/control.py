@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from staticgraph.autodiff.batching.values import Batched, Rows, along, batched_values, is_batched
 from staticgraph.autodiff.calls import Call
+from staticgraph.ir.dataflow import grown_to_fixpoint
 from staticgraph.ir.dtypes import int64
 from staticgraph.ir.graph import Block, Op
 from staticgraph.ir.value import Value
@@ -48,28 +49,23 @@ def _batched_outputs(block: Block, batched: Sequence[bool]) -> list[bool]:
 
 def _batched_carry(body: Block, carry: Sequence[Rows], others: Sequence[Rows]) -> list[bool]:
     """Which of a loop's carry is batched at any step."""
-    batched = list(map(is_batched, carry))
-    while True:
-        after = _batched_outputs(body, [False, *batched, *map(is_batched, others)])
-        grown = [a or b for a, b in zip(batched, after)]
-        if grown == batched:
-            return batched
-        batched = grown
+    fixed = list(map(is_batched, others))
+    return grown_to_fixpoint(list(map(is_batched, carry)), lambda now: _batched_outputs(body, [False, *now, *fixed]))
 
 
 def _stacked(batcher: Batcher, items: Sequence[Any], batched: Sequence[bool]) -> list[Value]:
-    return [along(x, 0, batcher.size) if is_so else x for x, is_so in zip(items, batched, strict=True)]
+    return [along(x, 0, batcher.size) if varies else x for x, varies in zip(items, batched, strict=True)]
 
 
 def _as_rows(values: Sequence[Value], batched: Sequence[bool], axis: int = 0) -> list[Rows]:
-    return [Batched(x, axis) if is_so else x for x, is_so in zip(values, batched, strict=True)]
+    return [Batched(x, axis) if varies else x for x, varies in zip(values, batched, strict=True)]
 
 
 def _select(active: Value, new: Value, old: Any, axis: int = 0) -> Value:
     return where(with_shape(active, (*active.shape, *[1] * (new.ndim - axis - 1))), new, old)
 
 
-def _standing_in(active: Value, items: Sequence[Rows]) -> list[Rows]:
+def _filled_with_active(active: Value, items: Sequence[Rows]) -> list[Rows]:
     """The items, with a copy of an active row in place of each that is not active."""
     donor = max_or_zero(where(active, IOTA(size=active.shape[0]), 0), 0, keepdims=True)
 
@@ -81,7 +77,9 @@ def _standing_in(active: Value, items: Sequence[Rows]) -> list[Rows]:
 
 def _for_active_rows(batcher: Batcher, block: Block, arguments: Sequence[Rows], active: Value) -> list[Value]:
     """The block's outputs, with the batch first. Some row must be active, and only those that are mean anything."""
-    return [along(y, 0, batcher.size) for y in batcher.inline_for(active, block, _standing_in(active, arguments))]
+    return [
+        along(y, 0, batcher.size) for y in batcher.inline_for(active, block, _filled_with_active(active, arguments))
+    ]
 
 
 def _cond(batcher: Batcher, op: Op, operands: list[Any]) -> list[Rows]:
@@ -152,7 +150,7 @@ def _while_any_row_goes_on(batcher: Batcher, op: Op, carry: list[Rows], captured
 
     def step(index: Value, state: list[Value]) -> list[Value]:
         *values, trips, active = state
-        arguments = _standing_in(active, [*(Batched(x, 0) for x in values), *captured])
+        arguments = _filled_with_active(active, [*(Batched(x, 0) for x in values), *captured])
         outputs = batcher.inline_for(active, body, [index, *arguments])
         (goes_on,) = batcher.inline_for(active, test, [index + 1, *outputs, *arguments[len(values) :]])
         values = [_select(active, along(new, 0, size), old) for new, old in zip(outputs, values)]

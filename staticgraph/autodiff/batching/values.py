@@ -58,4 +58,4 @@ def is_batched(rows: Rows) -> bool:
 
 def batched_values(block: Block, batched: Sequence[bool]) -> set[Variable]:
     """The values of a block that differ by row, given which of its arguments do."""
-    return dependents(block.ops, (x for x, is_so in zip(block.inputs, batched, strict=True) if is_so))
+    return dependents(block.ops, (x for x, varies in zip(block.inputs, batched, strict=True) if varies))

@@ -9,6 +9,7 @@ from staticgraph.autodiff.calls import Call
 from staticgraph.autodiff.residuals import Recompute
 from staticgraph.autodiff.taylor.walk import Jet, TaylorWalk
 from staticgraph.autodiff.walk import carries_gradient
+from staticgraph.ir.dataflow import grown_to_fixpoint
 from staticgraph.ir.graph import Block, Variable, serials
 from staticgraph.ir.value import Value
 from staticgraph.ops.apply import apply
@@ -38,12 +39,8 @@ def _moving_outputs(block: Block, moving: Sequence[bool]) -> list[bool]:
 
 def _moving_carry(body: Block, carry: Sequence[Jet], others: Sequence[Jet]) -> list[bool]:
     """Which of a loop's carry has a derivative at any step."""
-    moving = list(map(_moves, carry))
-    while True:
-        grown = [a or b for a, b in zip(moving, _moving_outputs(body, [False, *moving, *map(_moves, others)]))]
-        if grown == moving:
-            return moving
-        moving = grown
+    fixed = list(map(_moves, others))
+    return grown_to_fixpoint(list(map(_moves, carry)), lambda now: _moving_outputs(body, [False, *now, *fixed]))
 
 
 def _flat(values: Sequence[Value], jets: Sequence[Jet], moving: Sequence[bool]) -> list[Value]:

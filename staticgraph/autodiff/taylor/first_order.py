@@ -19,7 +19,8 @@ from staticgraph.ops.views import BROADCAST_TO, replaced, spread, with_shape
 Tangents: TypeAlias = Sequence[Value | None]
 
 
-def total(terms: Iterable[Value | None]) -> Value | None:
+def sum_present(terms: Iterable[Value | None]) -> Value | None:
+    """The sum of those that are not None, or None if all are."""
     present = [term for term in terms if term is not None]
     return None if not present else present[0] if len(present) == 1 else add_n(present)
 
@@ -43,7 +44,7 @@ def _through_diagonal(call: Call, tangents: Tangents) -> Value | None:
             wide = call._replace(operands=replaced(call.operands, place, spread(call.operands[place], shape)))
             wanted = [i == place for i in range(len(tangents))]
             terms.append(ReverseWalk([]).differentiate(wide, [spread(tangent, shape)], wanted)[place])
-    return total(terms)
+    return sum_present(terms)
 
 
 def _by_transposing(call: Call, tangents: Tangents) -> list[Value | None]:

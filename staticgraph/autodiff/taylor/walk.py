@@ -19,7 +19,7 @@ from staticgraph.autodiff.taylor.first_order import (
     apply_once_for_all_rows,
     has_diagonal_jacobian,
     push_forward,
-    total,
+    sum_present,
 )
 from staticgraph.autodiff.taylor.numbering import Numbering
 from staticgraph.autodiff.walk import ReverseWalk, ancestors, carries_gradient
@@ -138,7 +138,7 @@ class TaylorWalk:
             for i, jet in jets.items():
                 if len(jet) == order - 1:
                     own = self.seeds.get(outputs[i].primary)
-                    jet.append(found[i] if own is None else total([found[i], own[order - 1]]))
+                    jet.append(found[i] if own is None else sum_present([found[i], own[order - 1]]))
             order += 1
 
     def derivatives_of(self, call: Call, order: int, highest: int) -> Sequence[Tangents]:
@@ -206,7 +206,7 @@ class TaylorWalk:
                 (term,) = apply_once_for_all_rows(call, replaced(replaced(call.operands, left, first), right, second))
                 count = math.comb(order, k) * (2 if is_square and 2 * k != order else 1)
                 terms.append(term if count == 1 else term * float(count))
-        return total(terms)
+        return sum_present(terms)
 
 
 def _linear_group(call: Call, place: int) -> list[int]:

@@ -15,7 +15,7 @@ from staticgraph.ops.control import cond
 from staticgraph.ops.creation import arange, eye
 from staticgraph.ops.elementwise import stop_gradient, where
 from staticgraph.ops.inference import expect
-from staticgraph.ops.linalg.lu import LU_FACTOR, LU_SOLVE, signed_diagonal, slogdet, solved
+from staticgraph.ops.linalg.lu import LU_FACTOR, LU_SOLVE, signed_diagonal, slogdet, solve_factored
 from staticgraph.ops.linalg.matrices import (
     as_square,
     diagonal_of,
@@ -102,7 +102,7 @@ def _smooth_cofactors(a: Value) -> Value:
     is_null = s <= np.finfo(a.dtype).eps ** 2 * max_or_zero(s, (s.ndim - 1,), keepdims=True)
     is_flat = per_matrix(is_null.sum(-1) > _NULLITY)
     p = where(is_flat, identity_like(a), p)
-    inverse = solved(p, identity_like(p), *LU_FACTOR(p))
+    inverse = solve_factored(p, identity_like(p), *LU_FACTOR(p))
     schur = t - r @ inverse @ q
     small = _small_cofactors(schur)
     corner = spread(eye(_NULLITY, dtype=a.dtype), t.shape)

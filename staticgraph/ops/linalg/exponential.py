@@ -20,7 +20,7 @@ __all__ = ["expm"]
 
 # The polynomial's degree, and the norm up to which it is exact to rounding.
 _TAYLOR = {float32: (12, 1.0), float64: (16, 0.75)}
-_MOST_SAVED = 30  # squarings; the fourth power of 2**30 still fits a float32
+_MAX_SAVED = 30  # squarings; the fourth power of 2**30 still fits a float32
 
 
 def _norm(a: Value) -> Value:
@@ -29,7 +29,7 @@ def _norm(a: Value) -> Value:
 
 def _halvings(ratio: Value) -> Value:
     """How many bring it down to 1; negative if it is well below."""
-    return where(isfinite(ratio), ceil(log2(maximum(ratio, 2.0**-_MOST_SAVED))), 0)
+    return where(isfinite(ratio), ceil(log2(maximum(ratio, 2.0**-_MAX_SAVED))), 0)
 
 
 @public

@@ -15,6 +15,7 @@ from staticgraph.ops.creation import arange
 from staticgraph.ops.elementwise import sign, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.linalg.matrices import (
+    apply_solver,
     as_square,
     check_square,
     cubic,
@@ -29,7 +30,6 @@ from staticgraph.ops.linalg.matrices import (
     singular,
     solution_spec,
     solve_each,
-    solving,
 )
 from staticgraph.ops.maths import log
 from staticgraph.ops.registry import no_gradient, per_input
@@ -78,7 +78,7 @@ LU_SOLVE = routine(
 )  # fmt: skip
 
 
-def solved(a: Value, b: Value, factors: Value, pivots: Value, transposed: bool = False) -> Value:
+def solve_factored(a: Value, b: Value, factors: Value, pivots: Value, transposed: bool = False) -> Value:
     """The solution for `a`, or for its transpose, given the factors of `a`."""
     x = LU_SOLVE(factors, pivots, b, transposed=transposed)
     return _SOLUTION(x, a, b, factors, pivots, transposed=transposed)
@@ -86,7 +86,7 @@ def solved(a: Value, b: Value, factors: Value, pivots: Value, transposed: bool =
 
 def _solution_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value | None]:
     (_, a, b, factors, pivots), (x,), transposed = op.operands, op.outputs, op.attrs["transposed"]
-    for_b = solved(a, cotangents[0], factors, pivots, not transposed)
+    for_b = solve_factored(a, cotangents[0], factors, pivots, not transposed)
     u, v = (x, -for_b) if transposed else (-for_b, x)
     for_a = outer_products(u, v, a.shape) if wanted[1] else None
     return [None, for_a, sum_to(for_b, b.shape) if wanted[2] else None, None, None]
@@ -103,7 +103,7 @@ def solve(a: ValueLike, b: ValueLike) -> Value:
 
     >>> step = sg.linalg.solve(jacobian, residual)
     """
-    return solving(lambda a, b: solved(a, b, *LU_FACTOR(a)), a, b)
+    return apply_solver(lambda a, b: solve_factored(a, b, *LU_FACTOR(a)), a, b)
 
 
 @public
@@ -113,7 +113,7 @@ def inv(a: ValueLike) -> Value:
     >>> precision = sg.linalg.inv(covariance)
     """
     matrix = as_square(a)
-    return solved(matrix, identity_like(matrix), *LU_FACTOR(matrix))
+    return solve_factored(matrix, identity_like(matrix), *LU_FACTOR(matrix))
 
 
 def signed_diagonal(factors: Value, pivots: Value) -> Value:
@@ -123,7 +123,7 @@ def signed_diagonal(factors: Value, pivots: Value) -> Value:
 
 
 def _log_determinant_gradient(g: Value, out: Value, value: Value, a: Value, factors: Value, pivots: Value) -> Value:
-    return sum_to(per_matrix(g) * solved(a, identity_like(a), factors, pivots, transposed=True), a.shape)
+    return sum_to(per_matrix(g) * solve_factored(a, identity_like(a), factors, pivots, transposed=True), a.shape)
 
 
 _LOG_DETERMINANT = gradient_carrier(

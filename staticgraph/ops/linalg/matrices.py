@@ -89,7 +89,7 @@ def as_square(a: ValueLike) -> Value:
     return matrices
 
 
-def solving(solver: Callable[[Value, Value], Value], a: ValueLike, b: ValueLike) -> Value:
+def apply_solver(solver: Callable[[Value, Value], Value], a: ValueLike, b: ValueLike) -> Value:
     """`solver(a, b)` on a square `a` and columns `b`. As in NumPy, `b` is a vector only if it has one axis."""
     matrix, right = promote(a, b, floating=True)
     check_square(matrix)

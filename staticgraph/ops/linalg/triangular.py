@@ -12,6 +12,7 @@ from staticgraph.ops.apply import public
 from staticgraph.ops.inference import expect
 from staticgraph.ops.linalg.matrices import (
     LinAlgError,
+    apply_solver,
     as_square,
     check_square,
     cubic,
@@ -23,7 +24,6 @@ from staticgraph.ops.linalg.matrices import (
     singular,
     solution_spec,
     solve_each,
-    solving,
 )
 from staticgraph.ops.registry import composite, per_input
 from staticgraph.ops.shapes import tril, triu
@@ -66,7 +66,7 @@ def solve_triangular(a: ValueLike, b: ValueLike, lower: bool = False) -> Value:
 
     >>> whitened = sg.linalg.solve_triangular(sg.linalg.cholesky(covariance), y, lower=True)
     """
-    return solving(lambda a, b: SOLVE_TRIANGULAR(a, b, lower=lower), a, b)
+    return apply_solver(lambda a, b: SOLVE_TRIANGULAR(a, b, lower=lower), a, b)
 
 
 def mirrored(a: Value) -> Value:

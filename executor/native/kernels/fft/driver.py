@@ -73,12 +73,12 @@ class _Driver:
 
     def real_to_complex(self) -> None:
         header = self.header
-        self._read(header.source_re, 2 * header.points, lambda index, x: self._put_apart(self.first, index, x))
+        self._read(header.source_re, 2 * header.points, lambda index, x: self._put_deinterleaved(self.first, index, x))
         halves, spectrum = self._run_passes(self.first, self.second)
         one = self.element.times(self.width)
         for buffer in halves:  # it is periodic
             self.fn.store(self.fn.load(one, buffer), self._at(buffer, header.points))
-        self._tangle(halves, spectrum, header.count_out)
+        self._recombine(halves, spectrum, header.count_out)
         self._pad(spectrum, header.count_out)
         self._write(header.result_re, lambda index: self._get(spectrum.re, index))
         self._write(header.result_im, lambda index: self._get(spectrum.im, index))
@@ -88,10 +88,10 @@ class _Driver:
         self._read_parts(self.second, header.points + 1)
         for index in (fn.const(I64, 0), header.points):  # a real signal has no imaginary part there
             fn.store(fn.const(self.element.times(self.width), 0), self._at(self.second.im, index))
-        self._tangle(self.second, self.first, header.points)
+        self._recombine(self.second, self.first, header.points)
         (odd, even), _ = self._run_passes(Pair(*self.first[::-1]), self.second)  # exchanged parts invert it
         self._pad(Pair(even, odd), header.points)
-        self._write(header.result_re, lambda index: self._get_together(Pair(even, odd), index))
+        self._write(header.result_re, lambda index: self._get_interleaved(Pair(even, odd), index))
 
     def _run_passes(self, source: Pair, spare: Pair) -> tuple[Pair, Pair]:
         """The buffer that holds the result, and the other."""
@@ -104,7 +104,7 @@ class _Driver:
         pointers = [cell.get() for cell in cells]
         return Pair(*pointers[:2]), Pair(*pointers[2:])
 
-    def _tangle(self, source: Pair, result: Pair, count: Val) -> None:
+    def _recombine(self, source: Pair, result: Pair, count: Val) -> None:
         """Between a real signal's spectrum and that of its even elements plus i times its odd ones, either way.
 
         With z = source[k] and m = conj(source[points - k]), result[k] = a[k] (z + m) + b[k] (z - m) for a real `a`.
@@ -138,14 +138,14 @@ class _Driver:
         for buffer in buffers if self.is_line else ():
             self.fn.store(self.fn.const(self.vector, 0), self._at(buffer, index))
 
-    def _put_apart(self, buffers: Pair, index: Val, x: Val) -> None:
+    def _put_deinterleaved(self, buffers: Pair, index: Val, x: Val) -> None:
         """Even indices go to one buffer, and odd ones to the other."""
         if not self.is_line:
             return self.fn.store(x, self._at((index & 1).eq(0).select(*buffers), index >> 1))
         for parity, buffer in enumerate(buffers):
             self.fn.store(x.shuffle(x, range(parity, self.lanes, 2)), self._at(buffer, index >> 1))
 
-    def _get_together(self, buffers: Pair, index: Val) -> Val:
+    def _get_interleaved(self, buffers: Pair, index: Val) -> Val:
         if not self.is_line:
             return self._get((index & 1).eq(0).select(*buffers), index >> 1)
         half = self.lanes // 2

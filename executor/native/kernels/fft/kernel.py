@@ -103,17 +103,9 @@ class Transform(NativeKernel):
             self.inner, blocks, buffer_bytes // size, self._factors(), len(passes),
         )  # fmt: skip
         code = jit.load(generate_driver, use.target, self.dtype.name, self.op_type, self.is_line)
-        shares = use.shares(
-            self.outer * blocks, (self.flops + 16 * self.outer * self.inner * self.length) // use.target.lanes(size)
-        )
-        return [
-            Call(
-                code,
-                [*header, *(word for words in passes for word in words)],
-                shares,
-                4 * buffer_bytes,
-            )
-        ]
+        work = (self.flops + 16 * self.outer * self.inner * self.length) // use.target.lanes(size)
+        arguments = [*header, *(word for words in passes for word in words)]
+        return [Call(code, arguments, use.shares(self.outer * blocks, work), 4 * buffer_bytes)]
 
     def _passes(self, target: Target, run: int) -> list[list[Argument]]:
         """Each pass's words. `run` counts the neighbouring elements that share their factors."""
@@ -129,16 +121,14 @@ class Transform(NativeKernel):
         return passes
 
     def _factors(self) -> np.ndarray:
-        """The scale of a complex transform; for a real one, the rows that `driver._tangle` reads."""
+        """The scale of a complex transform; for a real one, the rows that `driver._recombine` reads."""
         if self.op_type == "dft":
             return np.array([self.length**-self.scaling], self.dtype)
         count = self.points + 1
-        turns, scales = (
-            roots_of_unity(np.arange(count), self.length),
-            weights(self.length, count, self.scaling, self.mirrored),
-        )
+        twiddles = roots_of_unity(np.arange(count), self.length)
+        scales = weights(self.length, count, self.scaling, self.mirrored)
         if self.op_type == "rdft":
-            scales, turns = scales / 2, -1j * turns
+            scales, twiddles = scales / 2, -1j * twiddles
         else:
-            scales, turns = scales / weights(self.length, count, 0, True), 1j * turns.conj()
-        return np.stack([scales, scales * turns.real, scales * turns.imag]).astype(self.dtype)
+            scales, twiddles = scales / weights(self.length, count, 0, True), 1j * twiddles.conj()
+        return np.stack([scales, scales * twiddles.real, scales * twiddles.imag]).astype(self.dtype)

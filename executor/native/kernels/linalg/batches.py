@@ -85,7 +85,7 @@ def rule(
 ) -> Rule:
     """From `translate(*batches, **attrs)`. The operands at the positions `vectors` come as matrices of one column.
 
-    If nothing reads the outputs at the positions `optional`, it also gets `skips=True`, and may leave them unwritten.
+    If nothing reads the outputs at the positions `optional`, it gets `values_only=True`, and need not write them.
     """
 
     def translate_op(region: Region, op: Op, operands: list[View]) -> list[View]:
@@ -93,7 +93,7 @@ def rule(
         attrs = dict(op.attrs)
         if optional:
             uses = use_counts(op.outputs[0].block)
-            attrs["skips"] = not any(uses[op.outputs[i]] for i in optional)
+            attrs["values_only"] = not any(uses[op.outputs[i]] for i in optional)
         results = translate(*(Batch(region, view, shape) for view, shape in zip(operands, shapes)), **attrs)
         return [result.view for result in ([results] if isinstance(results, Batch) else results)]
 

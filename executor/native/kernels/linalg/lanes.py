@@ -22,7 +22,7 @@ from staticgraph.ir.value import Spec
 Index = Val | int
 
 _MAX_UNROLLED = 4  # rows and columns, up to which a matrix stays in registers
-_LEAST_INTERLEAVED = 64  # entries
+_MIN_INTERLEAVED = 64  # entries
 _SCRATCH_START = 64
 
 
@@ -198,9 +198,8 @@ def across_the_batch(algorithm: Callable[..., None]) -> Callable[..., Function]:
         ]
         with fn.loop(begin, end) as task:
             first = fn.intrinsic("smin", task * lanes, last)
-            algorithm(
-                builder, *(Stored(layout, *given, first, lanes) for layout, given in zip(layouts, words)), *settings
-            )
+            matrices = [Stored(layout, *given, first, lanes) for layout, given in zip(layouts, words)]
+            algorithm(builder, *matrices, *settings)
         assert builder.scratch_used <= _scratch_bytes(lanes, layouts[0])
         return fn
 
@@ -269,7 +268,7 @@ def run(
     too run with one matrix in each lane, and the next such kernel loads whole vectors.
     """
     first, region, entries = inputs[0], inputs[0].region, inputs[0].entries
-    is_interleaved = max(first.rows, first.columns) <= _MAX_UNROLLED and entries >= _LEAST_INTERLEAVED
+    is_interleaved = max(first.rows, first.columns) <= _MAX_UNROLLED and entries >= _MIN_INTERLEAVED
     views, layouts = zip(*(batch.strided() for batch in inputs))
     for shape, dtype in outputs:
         rows, columns = shape[-2:]

@@ -24,8 +24,8 @@ from staticgraph.ir.value import Spec
 if TYPE_CHECKING:
     from threadpoolctl import LibController
 
-_LEAST_PART = 32  # rows or columns that one thread takes
-_LEAST_SHARED_FLOPS = 400_000
+_MIN_PART = 32  # rows or columns that one thread takes
+_MIN_SHARED_FLOPS = 400_000
 
 
 @functools.cache
@@ -188,7 +188,7 @@ class Routine:
 
     def then_in_parts(self, span: range, job: Callable[[range], Job], flops: float) -> None:
         """Work on rows or columns that do not depend on each other, shared between the threads that a batch leaves."""
-        parts = min(self.threads, len(span) // _LEAST_PART, int(flops) // _LEAST_SHARED_FLOPS)
+        parts = min(self.threads, len(span) // _MIN_PART, int(flops) // _MIN_SHARED_FLOPS)
         if parts <= 1:
             return self.then(job(span) if span else [], flops)
         cuts = [len(span) * i // parts // 8 * 8 for i in range(parts)]

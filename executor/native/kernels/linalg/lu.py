@@ -22,7 +22,7 @@ from staticgraph.ir.dtypes import int32
 from staticgraph.ops.linalg.matrices import singular
 
 _BLOCK = 64  # columns that one thread factors, while the others wait
-_MOST_WHOLE = 144  # rows
+_MAX_WHOLE = 144  # rows
 
 
 @across_the_batch
@@ -58,7 +58,7 @@ def _factor(a: Batch) -> list[Batch]:
         return lanes.run("lu_factor", _factor_small, [a], outputs, flops=2 * size**3 / 3)
     routine, every = Routine("lu_factor", a), range(size)
     lu, pivots = routine.writes(a), routine.writes(a.like(size, 1, int32))
-    width = size if size <= _MOST_WHOLE else _BLOCK if size >= 12 * _BLOCK else _BLOCK // 2
+    width = size if size <= _MAX_WHOLE else _BLOCK if size >= 12 * _BLOCK else _BLOCK // 2
     for start in range(0, size, width):
         _eliminate(routine, lu, pivots, every[start : start + width])
 

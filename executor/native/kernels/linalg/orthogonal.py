@@ -10,19 +10,19 @@ from staticgraph.executor.native.kernels.linalg.lanes import Builder, Index, Loc
 from staticgraph.executor.native.kernels.linalg.lapack import Matrix, Routine, call, zeroed
 
 _BLOCK = 48  # reflections that are applied together
-_MOST_UNBLOCKED = 80 * 80  # elements
+_MAX_UNBLOCKED = 80 * 80  # elements
 
 
-def _reflect(b: Builder, reflectors: Local, k: Index, strength: Val, x: Local, column: Index) -> None:
+def _reflect(b: Builder, reflectors: Local, k: Index, tau: Val, x: Local, column: Index) -> None:
     """The k-th reflector's vector is 1, and then what lies below the diagonal."""
-    along = strength * (x[k, column] + b.dot(k + 1, x.rows, lambda i: (reflectors[i, k], x[i, column])))
+    along = tau * (x[k, column] + b.dot(k + 1, x.rows, lambda i: (reflectors[i, k], x[i, column])))
     x[k, column] = x[k, column] - along
     for i in b.range(k + 1, x.rows):
         x.subtract((i, column), reflectors[i, k], along)
 
 
 def _make_reflector(b: Builder, a: Local, k: Index) -> Val:
-    """The strength of the reflection that clears column k below the diagonal. Its vector is left there instead."""
+    """The tau of the reflection I - tau v v.T that clears column k below the diagonal. v is left there instead."""
     below = b.largest(k + 1, a.rows, lambda i: a[i, k])
     is_clear, top = below.eq(0), a[k, k]
     scale = is_clear.select(1, (b.abs(top) > below).select(b.abs(top), below))  # so that no square overflows
@@ -36,15 +36,15 @@ def _make_reflector(b: Builder, a: Local, k: Index) -> Val:
 def orthogonalise(b: Builder, a: Local, columns: int) -> Local:
     """That many columns of Q. R is left in the upper triangle of `a`."""
     rank = min(a.rows, a.columns)
-    strengths = b.local(rank, 1)
+    taus = b.local(rank, 1)
     for k in b.range(0, rank):
-        strength = strengths[k, 0] = _make_reflector(b, a, k)
+        tau = taus[k, 0] = _make_reflector(b, a, k)
         for j in b.range(k + 1, a.columns):
-            _reflect(b, a, k, strength, a, j)
+            _reflect(b, a, k, tau, a, j)
     q = b.identity(a.rows, columns)
     for k in b.reversed(0, rank):
         for j in b.range(k, columns):
-            _reflect(b, a, k, strengths[k, 0], q, j)
+            _reflect(b, a, k, taus[k, 0], q, j)
     return q
 
 
@@ -64,7 +64,7 @@ def _qr(a: Batch, complete: bool) -> list[Batch]:
         return lanes.run("qr", _qr_small, [a], outputs, flops=4 * rows * rank * max(columns, inner))
     routine = Routine("qr", a)
     q, r, work = *map(routine.writes, outputs), routine.writes(a)
-    factorise = _one_by_one if rows * max(columns, inner) <= _MOST_UNBLOCKED else _in_panels
+    factorise = _unblocked if rows * max(columns, inner) <= _MAX_UNBLOCKED else _blocked
     workspace = factorise(routine, a, work, q, r)
     return list(routine.results(workspace_bytes=workspace * a.dtype.itemsize)[:2])
 
@@ -73,17 +73,17 @@ def _upper_triangle(work: Matrix, r: Matrix) -> Job:
     return [*zeroed(r), call("lacpy", r.dtype, "U", min(r.rows, r.columns), r.columns, work, r)]
 
 
-def _one_by_one(routine: Routine, a: Batch, work: Matrix, q: Matrix, r: Matrix) -> int:
+def _unblocked(routine: Routine, a: Batch, work: Matrix, q: Matrix, r: Matrix) -> int:
     """Returns how many elements of workspace it needs."""
     rows, rank, dtype = a.rows, min(a.rows, a.columns), a.dtype
-    workspace = (WORKSPACE, WORKSPACE.moved(rank * dtype.itemsize), STATUS)  # the strengths come first
+    workspace = (WORKSPACE, WORKSPACE.moved(rank * dtype.itemsize), STATUS)  # the taus come first
     job = [call("geqr2", dtype, rows, a.columns, work, *workspace), *_upper_triangle(work, r)]
     job += [call("lacpy", dtype, "L", rows, rank, work, q), call("org2r", dtype, rows, q.columns, rank, q, *workspace)]
     routine.then(job, 4 * rows * rank * max(a.columns, q.columns))
     return rank + max(a.columns, q.columns)
 
 
-def _in_panels(routine: Routine, a: Batch, work: Matrix, q: Matrix, r: Matrix) -> int:
+def _blocked(routine: Routine, a: Batch, work: Matrix, q: Matrix, r: Matrix) -> int:
     """Likewise. Threads share the columns that each panel is applied to."""
     rows, columns, inner, dtype = a.rows, a.columns, q.columns, a.dtype
     every, rank = range(rows), min(rows, columns)

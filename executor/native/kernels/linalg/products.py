@@ -9,14 +9,14 @@ from staticgraph.executor.native.kernels.linalg.batches import Batch, batch_of, 
 from staticgraph.executor.native.kernels.linalg.lanes import Builder, Stored, across_the_batch
 from staticgraph.ir.graph import Op
 
-_LEAST_ENTRIES = 8
+_MIN_ENTRIES = 8
 _MAX_ELEMENTS = 108  # of both operands and the result together
 
 
 def is_tiny(op: Op) -> bool:
     (a, b), (result,) = op.operands, op.outputs
     elements = sum(math.prod(x.shape[-2:]) for x in (a, b, result))
-    return elements <= _MAX_ELEMENTS and math.prod(b.shape[:-2]) >= _LEAST_ENTRIES
+    return elements <= _MAX_ELEMENTS and math.prod(b.shape[:-2]) >= _MIN_ENTRIES
 
 
 @across_the_batch

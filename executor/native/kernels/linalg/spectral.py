@@ -36,25 +36,25 @@ def _sweeps(b: Builder) -> Iterator[Cell]:
     """Repeat until a sweep leaves the cell false in every lane."""
     done = b.fn.label()
     with b.fn.loop(0, _MAX_SWEEPS):
-        has_turned = b.fn.cell(b.fn.const(I1.times(b.type.lanes), 0))
-        yield has_turned
-        b.fn.jump_if(~b.fn.any(has_turned.get()), done)
+        has_rotated = b.fn.cell(b.fn.const(I1.times(b.type.lanes), 0))
+        yield has_rotated
+        b.fn.jump_if(~b.fn.any(has_rotated.get()), done)
     b.fn.place(done)
 
 
-def _rotation(b: Builder, first: Val, second: Val, between: Val, turns: Val) -> tuple[Val, Val, Val]:
+def _rotation(b: Builder, first: Val, second: Val, between: Val, rotates: Val) -> tuple[Val, Val, Val]:
     """The tangent, cosine and sine that make [[first, between], [between, second]] diagonal.
 
-    A lane that has converged is not turned at all, so that no result depends on the matrices beside it.
+    A lane that has converged is not rotated at all, so that no result depends on the matrices beside it.
     """
     half = (second - first) * 0.5
     root = b.fn.intrinsic("copysign", b.sqrt(b.fn.fma(half, half, between * between)), half)
-    tangent = turns.select(between / (half + root), 0)
+    tangent = rotates.select(between / (half + root), 0)
     cosine = 1 / b.sqrt(b.fn.fma(tangent, tangent, 1))
     return tangent, cosine, tangent * cosine
 
 
-def _turn_columns(b: Builder, x: Local, p: Index, q: Index, cosine: Val, sine: Val) -> None:
+def _rotate_columns(b: Builder, x: Local, p: Index, q: Index, cosine: Val, sine: Val) -> None:
     for i in b.range(0, x.rows):
         left, right = x[i, p], x[i, q]
         x[i, p], x[i, q] = b.fn.fma(cosine, left, -(sine * right)), b.fn.fma(cosine, right, sine * left)
@@ -89,22 +89,22 @@ def _require_finite(routine: Routine, a: Matrix, is_triangle: bool = False) -> J
 
 @across_the_batch
 def _svd_small(b: Builder, a: Stored, u: Stored, s: Stored, v: Stored) -> None:
-    """Turn pairs of columns until all are orthogonal. Reflections then find U, even where a column has vanished."""
+    """Rotate pairs of columns until all are orthogonal. Reflections then find U, even where a column has vanished."""
     rows, columns, eps = a.rows, a.columns, float(b.limits.eps)
     (x, scale), right = _scaled(b, rows, columns, lambda i, j: a[i, j]), b.identity(columns, columns)
 
     def product(p: Index, q: Index) -> Val:
         return b.dot(0, rows, lambda i: (x[i, p], x[i, q]))
 
-    with _sweeps(b) as has_turned:
+    with _sweeps(b) as has_rotated:
         for p in b.range(0, columns):
             for q in b.range(p + 1, columns):
                 first, second, between = product(p, p), product(q, q), product(p, q)
-                turns = between * between > b.fn.fma(first * second, rows * eps**2, eps**5)
-                has_turned.set(has_turned.get() | turns)
-                _, cosine, sine = _rotation(b, first, second, between, turns)
+                rotates = between * between > b.fn.fma(first * second, rows * eps**2, eps**5)
+                has_rotated.set(has_rotated.get() | rotates)
+                _, cosine, sine = _rotation(b, first, second, between, rotates)
                 for matrix in (x, right):
-                    _turn_columns(b, matrix, p, q, cosine, sine)
+                    _rotate_columns(b, matrix, p, q, cosine, sine)
     keys = b.local(1, columns)
     b.fill(keys, lambda _, j: -product(j, j))
     _sort(b, keys, x, right)
@@ -114,10 +114,10 @@ def _svd_small(b: Builder, a: Stored, u: Stored, s: Stored, v: Stored) -> None:
     b.fill(v, lambda i, j: (x[j, j] < 0).select(-right[i, j], right[i, j]))
 
 
-def _svd(a: Batch, full_matrices: bool, skips: bool) -> list[Batch]:
+def _svd(a: Batch, full_matrices: bool, values_only: bool) -> list[Batch]:
     rows, columns = a.rows, a.columns
     if rows < columns:
-        u, s, vh = _svd(a.T, full_matrices, skips)
+        u, s, vh = _svd(a.T, full_matrices, values_only)
         return [vh.T, s, u.T]
     outputs = [a.like(rows, rows if full_matrices else columns), a.like(columns, 1), a.like(columns, columns)]
     if columns <= 16 and is_small(a, alone=4, in_a_batch=32):
@@ -127,12 +127,10 @@ def _svd(a: Batch, full_matrices: bool, skips: bool) -> list[Batch]:
     left, values, right, work = *map(routine.writes, outputs), routine.writes(a)
     length = 4 * columns**2 + 7 * columns + _BLOCK * (rows + 3 * columns + _BLOCK + 1)
     workspace = (WORKSPACE, length, WORKSPACE.moved(length * a.dtype.itemsize), STATUS)
-    extent = "N" if skips else "A" if full_matrices else "S"
+    extent = "N" if values_only else "A" if full_matrices else "S"
     factorise = call("gesdd", a.dtype, extent, rows, columns, work, values.start, left, right, *workspace)
-    routine.then(
-        [*_require_finite(routine, work), factorise],
-        (4 if skips else 6) * rows * columns**2 + (0 if skips else 14 * columns**3),
-    )
+    flops = 4 * rows * columns**2 if values_only else 6 * rows * columns**2 + 14 * columns**3
+    routine.then([*_require_finite(routine, work), factorise], flops)
     return list(routine.results(not_converged, length * a.dtype.itemsize + 32 * columns)[:3])
 
 
@@ -141,17 +139,17 @@ def _eigh_small(b: Builder, a: Stored, values: Stored, vectors: Stored) -> None:
     size, eps, lower = a.rows, float(b.limits.eps), b.lower_triangle(a)
     x, scale = _scaled(b, size, size, lambda i, j: lower[b.max(i, j), b.min(i, j)])
     basis = b.identity(size, size)
-    with _sweeps(b) as has_turned:
+    with _sweeps(b) as has_rotated:
         for p in b.range(0, size):
             for q in b.range(p + 1, size):
                 first, second, between = x[p, p], x[q, q], x[p, q]
-                turns = between * between > b.fn.fma(b.abs(first * second), eps**2 / 4, eps**5)
-                has_turned.set(has_turned.get() | turns)
-                tangent, cosine, sine = _rotation(b, first, second, between, turns)
+                rotates = between * between > b.fn.fma(b.abs(first * second), eps**2 / 4, eps**5)
+                has_rotated.set(has_rotated.get() | rotates)
+                tangent, cosine, sine = _rotation(b, first, second, between, rotates)
                 for matrix in (x, basis):
-                    _turn_columns(b, matrix, p, q, cosine, sine)
+                    _rotate_columns(b, matrix, p, q, cosine, sine)
                 x[p, p], x[q, q] = b.fn.fma(-tangent, between, first), b.fn.fma(tangent, between, second)
-                x[p, q] = x[q, p] = turns.select(0, between)
+                x[p, q] = x[q, p] = rotates.select(0, between)
                 for i in b.range(0, size):
                     x[p, i], x[q, i] = x[i, p], x[i, q]
     keys = b.local(1, size)
@@ -161,7 +159,7 @@ def _eigh_small(b: Builder, a: Stored, values: Stored, vectors: Stored) -> None:
     b.fill(vectors, lambda i, j: basis[i, j])
 
 
-def _eigh(a: Batch, skips: bool) -> list[Batch]:
+def _eigh(a: Batch, values_only: bool) -> list[Batch]:
     size = a.rows
     if is_small(a, alone=4, in_a_batch=16):
         outputs = [a.like(size, 1), a.like(size, size)]
@@ -170,8 +168,10 @@ def _eigh(a: Batch, skips: bool) -> list[Batch]:
     values, x = routine.writes(a.like(size, 1)), routine.writes(a, by_rows=True)
     length, integers = 2 * size**2 + 6 * size + 1 + _BLOCK * (size + _BLOCK + 1), 5 * size + 3
     workspace = (WORKSPACE, length, WORKSPACE.moved(length * a.dtype.itemsize), integers, STATUS)
-    factorise = call("syevd", a.dtype, "N" if skips else "V", x.triangle(lower=True), size, x, values.start, *workspace)
-    routine.then([*_require_finite(routine, x, is_triangle=True), factorise], (4 / 3 if skips else 9) * size**3)
+    factorise = call(
+        "syevd", a.dtype, "N" if values_only else "V", x.triangle(lower=True), size, x, values.start, *workspace
+    )
+    routine.then([*_require_finite(routine, x, is_triangle=True), factorise], (4 / 3 if values_only else 9) * size**3)
     eigenvalues, by_rows = routine.results(not_converged, length * a.dtype.itemsize + 4 * integers)
     return [eigenvalues, by_rows.T]
 

@@ -10,12 +10,12 @@ from staticgraph.executor.native.kernels.linalg.lapack import Matrix, Routine
 from staticgraph.executor.native.target import Target
 
 _TILE_ROWS, _TILE_VECTORS = 4, 3
-_LEAST_COLUMNS = 8
-_MOST_ROWS = 320  # beyond which the matrix leaves the second-level cache
+_MIN_COLUMNS = 8
+_MAX_ROWS = 320  # beyond which the matrix leaves the second-level cache
 
 
 def suits(right: Batch) -> bool:
-    return right.columns >= _LEAST_COLUMNS and right.rows <= _MOST_ROWS
+    return right.columns >= _MIN_COLUMNS and right.rows <= _MAX_ROWS
 
 
 def workspace_bytes(routine: Routine, rows: int) -> int:

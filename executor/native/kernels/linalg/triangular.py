@@ -54,9 +54,8 @@ def _solve(a: Batch, right: Batch, lower: bool) -> Batch:
     right = right.spread(batch := batch_of(a, right))
     if is_small_system(each := a.spread(batch), right):
         outputs, flops = [right.like(right.rows, right.columns)], a.rows**2 * right.columns
-        return lanes.run("solve_triangular", _solve_small, [each, right], outputs, lower, flops=flops, error=singular)[
-            0
-        ]
+        operands = [each, right]
+        return lanes.run("solve_triangular", _solve_small, operands, outputs, lower, flops=flops, error=singular)[0]
     right, restored = as_one_system(a, right)
     routine, rows = Routine("solve_triangular", right), range(a.rows)
     matrix, columns, flops = routine.reads(a if a.entries == right.entries else each), range(right.columns), a.rows**2
