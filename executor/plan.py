@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph.errors import InvalidStateError, OutOfMemoryError
 from staticgraph.executor.arrays import aligned_empty
 from staticgraph.executor.backend import DeviceRunner, Runner
+from staticgraph.executor.paging import page_out
 from staticgraph.executor.profiling import Site
 from staticgraph.executor.scope import Scope
 from staticgraph.ir.dims import Atom
@@ -109,6 +110,8 @@ class Plan:
         elif not self.initialises:
             scope.bindings[self] = state
         scope.owners.update(dict.fromkeys(self.initialises, self.program.family))
+        if self.program.stream == "startup":
+            page_out(op.attrs["value"] for op in step.block.ops if op.type == "constant")
         return fetches
 
     def _check_owners(self, scope: Scope) -> None:

@@ -2,7 +2,8 @@
 
 A norm's output, after its activation, is read by the next layer and again by that layer's gradient. It follows in one
 cheap loop from the norm's input, which the norm's own gradient keeps anyway. So only the input need stay. The same
-holds for what only spreads such values out, as an upsampling or a concatenation does.
+holds for what only spreads such values out, as an upsampling or a concatenation does. One costly function on the way,
+as in GELU or a softmax, still takes no longer than writing its result to memory and reading it back.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from staticgraph.passes.tuning import Tuning
 
 _MAX_DEPTH = 24  # in ops, from a root to a value
 _SMALL = 8  # an operand this many times smaller than the result, such as a bias, is simply kept
+_COSTLY_DEPTH = 13  # that a costly function counts for, so that there is room for only one
+_MAX_COSTLY_READERS = 4  # in the backward pass, each of which may compute it again
 
 Roots = dict[Variable, frozenset[Variable]]
 
@@ -71,7 +74,7 @@ def _roots(ops: Iterable[Op], least_bytes: int) -> Roots:
                 continue
             large = [operand for operand in op.inputs if operand.size * _SMALL > output.size]
             sources = frozenset[Variable]().union(*(roots.setdefault(x, frozenset([x])) for x in large))
-            depth = 1 + max((depths[operand] for operand in large), default=0)
+            depth = max((depths[x] for x in large), default=0) + (_COSTLY_DEPTH if op.definition.is_costly else 1)
             is_spread = len(sources) == 1 or 0 < sum(source.size for source in sources) <= output.size
             if _is_cheap(op) and is_spread and depth <= _MAX_DEPTH:
                 roots[output], depths[output] = sources, depth
@@ -83,7 +86,8 @@ def _roots(ops: Iterable[Op], least_bytes: int) -> Roots:
 def _is_cheap(op: Op) -> bool:
     definition = op.definition
     if definition.kind is Kind.POINTWISE:
-        return len(op.outputs) == 1 and not (definition.is_costly or definition.may_fail)
+        readers = sum(user.origin.role == "backward" for user in op.outputs[0].users) if definition.is_costly else 0
+        return len(op.outputs) == 1 and not definition.may_fail and readers <= _MAX_COSTLY_READERS
     is_widening = definition.kind is Kind.INDEXING and all(x.size < op.outputs[0].size for x in op.inputs)
     return is_widening or definition.kind is Kind.VIEW
 

@@ -11,16 +11,16 @@ from staticgraph.errors import InvalidTypeError, warn
 from staticgraph.ir.dims import Dim, broadcast_shapes, format_shape, shapes_may_equal
 from staticgraph.ir.dtypes import int64, is_bool, is_float
 from staticgraph.ir.value import Value, ValueLike
-from staticgraph.ops.activations import below_maximum, log_softmax, softmax
+from staticgraph.ops.activations import log_softmax, softmax
 from staticgraph.ops.apply import public
-from staticgraph.ops.elementwise import square, where
+from staticgraph.ops.elementwise import square, stop_gradient, where
 from staticgraph.ops.indexing import is_class
 from staticgraph.ops.inference import expect
 from staticgraph.ops.masking import MASKED_ABS, MASKED_SQUARE, masked, weigh, weighted
 from staticgraph.ops.maths import SOFTPLUS, exp, log
 from staticgraph.ops.moments import MEAN_SQUARE
 from staticgraph.ops.operands import as_choice, as_int, as_real, as_value, promote, result_dtype
-from staticgraph.ops.reductions import mean, sum
+from staticgraph.ops.reductions import max_or_zero, mean, sum
 from staticgraph.ops.registry import composite, per_input
 from staticgraph.ops.views import spread, with_last_axis, with_shape
 
@@ -49,8 +49,9 @@ def _CLASS_LOSS_GRAD(g: Value, logits: Value, chosen: Value) -> Value:
 @composite("class_loss", gradient=per_input(lambda g, out, logits, chosen: _CLASS_LOSS_GRAD(g, logits, chosen)))
 def _CLASS_LOSS(logits: Value, chosen: Value) -> Value:
     """Minus the log-probability of the one chosen class in each row. With no gather, a row is one fused loop."""
-    shifted = below_maximum(logits, -1)
-    return log(sum(exp(shifted), -1)) - sum(where(chosen, shifted, 0), -1)
+    top = stop_gradient(max_or_zero(logits, -1, keepdims=True))
+    margin = sum(where(chosen, logits, 0), -1) - with_shape(top, logits.shape[:-1])  # shifted logits would be stored
+    return log(sum(exp(logits - top), -1)) - margin
 
 
 @composite("cross_entropy")

@@ -13,13 +13,14 @@ from staticgraph import ops
 from staticgraph.eager.mode import has_copy_in_a_program
 from staticgraph.eager.tensor import Tensor, generate_name
 from staticgraph.errors import InvalidTypeError, InvalidValueError, warn
+from staticgraph.executor.paging import paged_copies
 from staticgraph.executor.scope import Scope
 from staticgraph.ir.dims import format_shape
 from staticgraph.nn.layer import Layer
 from staticgraph.pytorch.arguments import Signature, bind_inputs
 from staticgraph.pytorch.replay import Replay
 from staticgraph.pytorch.steps import Graph, refs_in
-from staticgraph.pytorch.tensors import to_array
+from staticgraph.pytorch.tensors import as_array, to_array
 
 
 def _tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -32,13 +33,16 @@ def first_names(module: torch.nn.Module) -> dict[str, str]:
     return {name: firsts.setdefault(id(tensor), name) for name, tensor in _tensors_of(module).items()}
 
 
-def _copy_of(tensor: torch.Tensor, name: str, prefix: str) -> Tensor:
-    slot = Tensor(to_array(tensor, repr(name)))
-    slot.kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "state"
-    slot.name = f"{prefix}/{name}"
-    if slot.kind == "parameter":
-        slot.stop_gradient = not tensor.requires_grad
-    return slot
+def _copies_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Tensor]:
+    prefix, size = generate_name("torch"), sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    arrays = paged_copies(lambda: (as_array(tensor, repr(name)) for name, tensor in tensors.items()), size)
+    slots = dict(zip(tensors, map(Tensor, arrays)))
+    for name, slot in slots.items():
+        slot.kind = "parameter" if isinstance(tensors[name], torch.nn.Parameter) else "state"
+        slot.name = f"{prefix}/{name}"
+        if slot.kind == "parameter":
+            slot.stop_gradient = not tensors[name].requires_grad
+    return slots
 
 
 class TorchLayer(Layer):
@@ -59,10 +63,8 @@ class TorchLayer(Layer):
         self._structure, self._eval_structure = structure, eval_structure
         self._first_names = first_names(module)
         self._state_keys = [key for key in module.state_dict(keep_vars=True) if key in self._first_names]
-        tensors, prefix = _tensors_of(module), generate_name("torch")
-        self._weights = {
-            name: _copy_of(tensors[name], name, prefix) for name in dict.fromkeys(self._first_names.values())
-        }
+        tensors = _tensors_of(module)
+        self._weights = _copies_of({name: tensors[name] for name in self._first_names.values()})
 
     def _attributes(self) -> Mapping[str, Any]:
         return self._weights

@@ -28,8 +28,8 @@ def narrow_range(dtype: torch.dtype) -> range | None:
     return None
 
 
-def to_array(tensor: torch.Tensor, what: str) -> np.ndarray:
-    """A read-only copy in C order."""
+def as_array(tensor: torch.Tensor, what: str) -> np.ndarray:
+    """Its values, which may be in the tensor's own memory."""
     if tensor.is_meta or tensor.layout != torch.strided:
         got = "on the meta device" if tensor.is_meta else f"of layout {tensor.layout}"
         raise InvalidValueError(f"from_torch: expected a dense tensor with values for {what}, got one {got}")
@@ -37,6 +37,11 @@ def to_array(tensor: torch.Tensor, what: str) -> np.ndarray:
         widened(tensor.dtype)
     except UnsupportedError as error:
         raise UnsupportedError(f"from_torch: {what} has {error.message}, which is not supported") from None
-    array = np.array(tensor.detach().to(_WIDENED.get(tensor.dtype, tensor.dtype)).numpy(force=True), order="C")
+    return tensor.detach().to(_WIDENED.get(tensor.dtype, tensor.dtype)).numpy(force=True)
+
+
+def to_array(tensor: torch.Tensor, what: str) -> np.ndarray:
+    """A read-only copy in C order."""
+    array = np.array(as_array(tensor, what), order="C")
     array.flags.writeable = False
     return array
