@@ -29,6 +29,8 @@ class Site:
     depth: int  # in control flow
     flops: int = 0
     pieces: int = 1  # that it is cut into for threads
+    work: int = 0  # a guess at its time on one thread, in flops; for control flow, of all that is in it
+    longest_share: float = 1.0  # the part of that which its busiest thread does
 
 
 @dataclass

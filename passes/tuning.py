@@ -24,6 +24,8 @@ class MatmulTuning:
     page_bytes: int = 4096  # addresses this far apart compete for one set of the first-level cache
     min_share: int = 12_000  # vector multiply-adds: about two microseconds, where waking a thread costs one
     max_cutting_cost: float = 0.04  # of setting a piece aside for work stealing, as a part of the thread's share
+    min_result_per_thread: int = 1024  # elements; with fewer, threads split the sum and not the result
+    min_part_depth: int = 512  # the terms that each of them must have
     always_swaps: bool = False  # the operands, wherever that is possible and not only where it pays
 
 
@@ -49,7 +51,8 @@ class Tuning:
     min_reordered_size: int = 1024  # of a reduction's result that is stored and then reordered, and not its terms
     min_blocked_size: int = 2048  # transposing in registers takes long code, which a smaller kernel would not repay
     min_chunked_size: int = 1 << 18  # of a long reduction that is cut into chunks for threads
-    max_chunks: int = 32
+    max_chunks: int = 32  # or the number of threads, if that is more
+    min_writes_per_thread: int = 1 << 14  # of a scatter
     min_attention_keys: int = 512  # from which attention goes through its kernel, and stores no scores
     min_bordered_size: int = 4096  # of a padded array whose borders alone are zeroed
     winograd: bool = field(default_factory=lambda: os.environ.get("STATICGRAPH_WINOGRAD") != "0")

@@ -33,6 +33,7 @@ class RowGroup:
         self.axes: dict[Variable, int] = {}
         self.later: set[Op] = set()  # outside it, and depending on it
         self.units = 0  # every cut axis has a multiple of this size
+        self.lacked_units = False  # whether an op was left out that a lower `min_units` would have let in
         if self.admit(seed, split):
             self.grow_forward(seed)
             self.grow_backward()
@@ -40,6 +41,7 @@ class RowGroup:
 
     def admit(self, op: Op, split: Split) -> bool:
         units = math.gcd(self.units, *_cut_sizes(op, split))
+        self.lacked_units |= 1 < units < self.min_units
         if units < self.min_units or op in self.graph.taken:
             return False
         self.units, self.splits[op] = units, split

@@ -23,31 +23,52 @@ from staticgraph.ops.registry import Kind
 from staticgraph.ops.views import TRANSPOSE, replaced, slice_axis, with_shape
 from staticgraph.passes.lower.step import Options, Step
 from staticgraph.passes.tiling.grouping import Graph, RowGroup, is_widening_view, viewed
-from staticgraph.passes.tiling.sizing import share_tiles, tile_count
+from staticgraph.passes.tiling.shares import Shares
+from staticgraph.passes.tiling.sizing import Cut, best_cut, share_tiles
 from staticgraph.passes.tiling.tiles import TILES
 
 _MAX_FLOAT32_TILES = 64  # in one running sum
 _SEARCH_BUDGET = 20  # visits per op, which keeps the pass linear
+
+_Attempt = tuple[Op, tuple[int, ...], int]  # a seed, the axes of its outputs, and the fewest units allowed
 
 
 def tile_rows(step: Step) -> None:
     block, options = step.block, step.options
     seeds = [op for op in block.ops if op.definition.kind is Kind.PRODUCT or op.definition is SCAN]
     graph = Graph(block, set(), _SEARCH_BUDGET * len(block.ops))
-    tried: set[Op] = set()
+    tried: set[_Attempt] = set()
     for seed in seeds:
-        split = next(splits(seed), None) if seed not in tried and graph.budget > 0 else None
-        if split is None or split.outputs == (SUMMED,):
-            continue
-        group = RowGroup(graph, seed, split, max(options.threads, 2))
-        tried.update(op for op in group.splits if op.definition is seed.definition)
-        if group.splits and (count := tile_count(group, options)):
-            _replace(block, group, seed, count, options)
-            tried.update(group.splits)
+        if graph.budget > 0 and seed in graph.position and (best := _best_group(graph, seed, options, tried)):
+            _replace(block, *best, seed, options)
             graph = Graph(block, graph.taken, graph.budget - len(graph.ops))
 
 
-def _replace(block: Block, group: RowGroup, seed: Op, count: int, options: Options) -> None:
+def _best_group(graph: Graph, seed: Op, options: Options, tried: set[_Attempt]) -> tuple[RowGroup, Cut] | None:
+    """Along the seed's first axis, or along a later one if that leaves threads idle.
+
+    A group may stop at ops with fewer units than there are threads, such as attention over a few sequences, or take
+    them in and use fewer threads.
+    """
+    choices = []
+    for rank, split in enumerate(splits(seed)):
+        if split.outputs == (SUMMED,) or (rank > 0 and split.operands[0] is None):
+            break
+        for least in dict.fromkeys([max(options.threads, 2), 2]):
+            if (seed, split.outputs, least) in tried:
+                continue
+            group = RowGroup(graph, seed, split, least)
+            alike = [op for op in group.splits if op.definition is seed.definition]
+            covered = [least] if group.lacked_units else [least, 2]
+            tried.update((op, group.splits[op].outputs, n) for op in alike for n in covered)
+            if group.splits and (cut := best_cut(group, options)):
+                choices.append((group, cut))
+        if options.threads <= 2 or any(2 * cut.threads > options.threads for _, cut in choices):
+            break
+    return min(choices, key=lambda choice: choice[1].relative_time, default=None)
+
+
+def _replace(block: Block, group: RowGroup, cut: Cut, seed: Op, options: Options) -> None:
     graph = group.graph
     ops = [op for op in graph.ops if op in group.splits]
     # A view is taken again outside: a convolution's windows, for one, are many times the size of their image.
@@ -63,7 +84,9 @@ def _replace(block: Block, group: RowGroup, seed: Op, count: int, options: Optio
     block.set_ops([op for op in graph.ops if op not in group.splits and op not in after])
     start = len(block.ops)
     with entering(block.program, origin=seed.origin, reads_latest=False):
-        results = _record_tiles(block, group, ops, outputs, -(-group.units // count), options)
+        results = _record_tiles(
+            block, group, ops, outputs, -(-group.units // cut.tiles), share_tiles(group, cut, options)
+        )
     graph.taken.update(block.ops[start:])
     end = len(block.ops)
     block.set_ops([op for op in graph.ops if op in after], end)
@@ -75,16 +98,16 @@ def _to_front(rank: int, axis: int) -> tuple[int, ...]:
 
 
 def _record_tiles(
-    block: Block, group: RowGroup, ops: list[Op], outputs: list[Variable], size: int, options: Options
+    block: Block, group: RowGroup, ops: list[Op], outputs: list[Variable], size: int, shares: Shares
 ) -> list[Any]:
     """The outputs, from tiles of `size` units and perhaps a shorter last one."""
     units, (count, rest) = group.units, divmod(group.units, size)
     pairs = (pair for op in ops for pair in zip(op.operands, group.splits[op].operands))
     reads = dict.fromkeys((x, axis) for x, axis in pairs if x is not None and x not in group.axes)
     cut, whole = [(x, a) for x, a in reads if a is not None], [(x, a) for x, a in reads if a is None]
-    shares, num_ys = share_tiles(group, count + (rest > 0), options), sum(group.axes[y] != SUMMED for y in outputs)
+    num_ys = sum(group.axes[y] != SUMMED for y in outputs)
     bodies = [_body(block, group, ops, [*cut, *whole], outputs, part) for part in (size, rest) if part]
-    for body in bodies if count > _MAX_FLOAT32_TILES * options.threads else ():
+    for body in bodies if count > _MAX_FLOAT32_TILES * len(shares) else ():
         with entering(block.program, block=body, origin=ops[0].origin):
             body.outputs[num_ys:] = [_widened(total) for total in body.outputs[num_ys:]]
     stacked, last = [], []

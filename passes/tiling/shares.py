@@ -23,5 +23,19 @@ def partition(tasks: int, threads: int, spares: int) -> Shares:
     return tuple(shares)
 
 
+def part_count(length: int, most: int, least: int) -> int:
+    """How many even parts to cut a length into: its largest divisor up to `most`, unless that is under half of `least`.
+
+    Then it is `least`, and a few are left over.
+    """
+    divisor = next(count for count in range(most, 0, -1) if length % count == 0)
+    return divisor if 2 * divisor > least or length < least**2 else least
+
+
+def longest_share(shares: Shares) -> float:
+    """The part of the tasks that the thread with the most has."""
+    return max(map(sum, shares)) / sum(map(sum, shares))
+
+
 def piece_count(shares: Shares) -> int:
     return sum(map(len, shares))

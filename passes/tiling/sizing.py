@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from staticgraph.ir.graph import Variable
+from staticgraph.ir.graph import Op, Variable
 from staticgraph.ops.axes import SUMMED
 from staticgraph.ops.control_ops import SCAN
 from staticgraph.ops.registry import Kind, flops
@@ -19,6 +22,12 @@ _MAX_SEARCH = 64  # counts of tiles to try on each side of the best
 _MIN_FLOPS = 2_000_000
 _FLOPS_PER_SPARE_BYTE = 400  # a spare piece has sums of its own, which must cost about a hundredth of a share
 
+# Time is guessed in flops of one core, of which a microsecond has about 100,000.
+_FORK_FLOPS, _FORK_FLOPS_PER_THREAD = 100_000, 8_000
+_FLOPS_PER_BYTE = 4  # that is brought to a core
+_MOST_EXCESS = 4  # of all the threads' weights and sums over the rows, which bounds the memory for sums
+_BENEFIT_OF_THE_DOUBT = 1.5  # the guess leaves out the pointwise work, which tiles keep in cache
+
 
 def _bytes(value: Variable) -> int:
     return value.size * value.dtype.itemsize
@@ -28,12 +37,33 @@ def _kept_sums(group: RowGroup) -> list[Variable]:
     return [value for value, axis in group.axes.items() if axis == SUMMED and group.is_output(value)]
 
 
-def tile_count(group: RowGroup, options: Options) -> int:
-    """How many tiles are best, or 0 if the ops are better left whole."""
+class Cut(NamedTuple):
+    tiles: int
+    threads: int
+    relative_time: float  # a guess, against leaving the ops whole
+
+
+def best_cut(group: RowGroup, options: Options) -> Cut | None:
+    """How the group is best tiled, or None if its ops are better left whole."""
     threads, units = options.threads, group.units
     if options.tuning.always_tiles:
-        count = min(units, threads + units % 11)
-        return count if count > 1 else 0
+        size = -(-units // min(units, threads + units % 11))
+        count = -(-units // size)
+        return Cut(count, min(threads, count), 0) if count > 1 else None
+    wanted, most, swept_bytes = _demands(group)
+    if most < min(threads, 2):
+        return None
+    # Beyond `most`, threads spend more on the weights than on their rows, but so would those of a whole product.
+    count, used = tile_count(wanted, units, min(threads, _MOST_EXCESS * most, units))
+    work = sum(flops(op) for op in group.splits if op.definition.kind is Kind.PRODUCT or op.definition is SCAN)
+    tiled = work * busiest_rows(count, units, used) / units + _FLOPS_PER_BYTE * swept_bytes + _fork_flops(used)
+    relative_time = tiled / _time_when_whole(group.splits, threads)
+    is_worthwhile = threads <= most or relative_time < _BENEFIT_OF_THE_DOUBT
+    return Cut(count, used, relative_time) if count > 1 and is_worthwhile else None
+
+
+def _demands(group: RowGroup) -> tuple[int, int, int]:
+    """How many tiles suit the caches, the most that are cheap, and the bytes of weights and sums that each sweeps."""
     rows: dict[Variable, None] = {}
     shared = dict.fromkeys(_kept_sums(group))
     products = work = 0
@@ -41,19 +71,49 @@ def tile_count(group: RowGroup, options: Options) -> int:
         if op.definition is SCAN:
             work = flops(op)
             weights = sum(_bytes(x) for x, axis in zip(op.operands, split.operands) if x is not None and axis is None)
-            if work >= _MIN_FLOPS and weights <= _TILE_BYTES and units >= 2 * threads:
-                return _count_near(units // _SCAN_ROWS, units, threads)
+            if work >= _MIN_FLOPS and weights <= _TILE_BYTES:
+                return group.units // _SCAN_ROWS, group.units // 2, weights + sum(map(_bytes, _kept_sums(group)))
         elif op.definition.kind is Kind.PRODUCT:
             products, work = products + 1, work + flops(op)
             for value, axis in zip([*op.operands, *op.outputs], [*split.operands, *split.outputs]):
                 if axis != SUMMED:
                     (shared if axis is None else rows)[viewed(value)] = None
     row_bytes, shared_bytes = sum(map(_bytes, rows)), 1 + sum(map(_bytes, shared))
-    # Every tile goes through all the weights and sums, which must not outweigh its own rows.
-    most = min(row_bytes // shared_bytes, units)
-    if products < 2 or work < _MIN_FLOPS or most < threads:
-        return 0
-    return _count_near(min(-(-row_bytes // _TILE_BYTES), most), units, threads)
+    # Every tile goes through all the weights and sums, which should not outweigh its own rows.
+    most = min(row_bytes // shared_bytes, group.units) if products > 1 and work >= _MIN_FLOPS else 0
+    return min(-(-row_bytes // _TILE_BYTES), most), most, shared_bytes
+
+
+def _fork_flops(threads: int) -> int:
+    return _FORK_FLOPS + _FORK_FLOPS_PER_THREAD * threads if threads > 1 else 0
+
+
+def _time_when_whole(ops: Iterable[Op], threads: int) -> float:
+    """In flops of one core, if each product, and the loop beside it, is split between threads by itself."""
+    total = 1.0
+    for op in ops:
+        if op.definition is SCAN:
+            total += op.attrs["length"] * _time_when_whole(op.blocks[0].ops, threads)
+        elif op.definition.kind is Kind.PRODUCT:
+            used = max(1, min(threads, flops(op) // (2 * _FORK_FLOPS)))
+            moved = sum(_bytes(viewed(value)) for value in [*op.operands, *op.outputs]) / math.sqrt(used)
+            total += flops(op) / used + _FLOPS_PER_BYTE * moved + 2 * _fork_flops(used)
+    return total
+
+
+def busiest_rows(count: int, units: int, threads: int) -> int:
+    """The units of the thread that has the most. The last thread has the last tile, which may be short."""
+    size, (even, longer) = -(-units // count), divmod(count, threads)
+    if longer == 1 or threads == 1:
+        return max(even * size * (threads > 1), (even + longer) * size - (count * size - units))
+    return (even + (longer > 0)) * size
+
+
+@functools.lru_cache(1024)
+def tile_count(wanted: int, units: int, threads: int) -> tuple[int, int]:
+    """A number of tiles near `wanted`, and how many of the threads to use: as few as make the longest share least."""
+    choices = [(_count_near(wanted, units, used), used) for used in range(1, threads + 1)]
+    return min(choices, key=lambda choice: busiest_rows(choice[0], units, choice[1]))
 
 
 def _count_near(wanted: int, units: int, threads: int) -> int:
@@ -62,16 +122,14 @@ def _count_near(wanted: int, units: int, threads: int) -> int:
 
     def cost(size: int) -> float:
         """The rows of the busiest thread, and a little more for a second body and for an unwanted size."""
-        count, missing = -(-units // size), -units % size
-        shares = [pieces[0] * size for pieces in partition(count, threads, 0)]
-        shares[-1] -= missing
-        return max(shares) * (1 + _SHORT_TILE_COST * (missing > 0) + abs(math.log(count / best)) / 50)
+        count = -(-units // size)
+        extra = _SHORT_TILE_COST * (units % size > 0) + abs(math.log(count / best)) / 50
+        return busiest_rows(count, units, threads) * (1 + extra)
 
-    count = -(-units // min(sorted({-(-units // n) for n in near}), key=cost, default=1))
-    return count if count > 1 else 0
+    return -(-units // min(sorted({-(-units // n) for n in near}), key=cost, default=1))
 
 
-def share_tiles(group: RowGroup, count: int, options: Options) -> Shares:
-    sum_bytes, work = sum(map(_bytes, _kept_sums(group))), sum(map(flops, group.splits)) // options.threads
+def share_tiles(group: RowGroup, cut: Cut, options: Options) -> Shares:
+    sum_bytes, work = sum(map(_bytes, _kept_sums(group))), sum(map(flops, group.splits)) // cut.threads
     spares = MAX_SPARES if options.tuning.always_tiles else work // (_FLOPS_PER_SPARE_BYTE * (sum_bytes + 1))
-    return partition(count, min(options.threads, count), spares)
+    return partition(cut.tiles, min(cut.threads, cut.tiles), spares)

@@ -150,7 +150,7 @@ class Gpt(Model):
 
 
 class Lstm(Model):
-    def __init__(self, dtype: str, batch: int = 20, length: int = 35, width: int = 200, vocab: int = 128) -> None:
+    def __init__(self, dtype: str, batch: int = 20, length: int = 35, width: int = 200, vocab: int = 10_000) -> None:
         super().__init__(dtype)
         self.weights |= {name: self.draw(4 * width, width, scale=width**-0.5) for name in ("input", "hidden")}
         self.weights |= {"token": self.draw(vocab, width), "gates": np.zeros(4 * width, dtype)}

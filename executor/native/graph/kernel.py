@@ -63,6 +63,8 @@ class Call(NamedTuple):
     scratch_bytes: int = 0  # that each thread has to itself; a large workspace is better made an unread output
     keep: object = None  # what its tables point into
     is_foreign: bool = False  # it runs code that was compiled elsewhere, which the sanitizer cannot watch
+    longest_share: float = 0  # the busiest thread's part of the work, if the tasks are not equal
+    weight: float = 1  # of its work, against that of the kernel's other calls
 
 
 class Use(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from staticgraph.executor.native.graph import layout as layouts
+from staticgraph.executor.native.graph import splitting
 from staticgraph.executor.native.graph.donation import Donor
 from staticgraph.executor.native.graph.journal import Table
 from staticgraph.executor.native.graph.kernel import NativeKernel, Rule
@@ -24,6 +25,7 @@ from staticgraph.executor.native.graph.nodes import (
     View,
 )
 from staticgraph.executor.native.graph.region import Region
+from staticgraph.ir.dtypes import bool_
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.registry import Kind
 from staticgraph.ops.views import inverse_permutation, replaced
@@ -145,30 +147,11 @@ def _along(region: Region, op: Op, view: View, axes: Sequence[int]) -> tuple[Nod
     return node, kept
 
 
-def _in_two_steps(region: Region, node: Node) -> Node:
-    """A long reduction to a few results is first made over chunks of rows, which threads can share."""
-    (view,), most = node.inputs, region.tuning.max_chunks
-    chunks = next((n for n in range(most, 1, -1) if node.inner % n == 0), 1)
-    runs_down_columns = abs(view.layout.modes[-1][1]) != 1
-    is_long = view.layout.size >= region.tuning.min_chunked_size and node.inner >= most**2
-    if not is_long or not (runs_down_columns or node.size == 1):
-        return node
-    layout = layouts.compose(view.layout, permuting((node.size, chunks, node.inner // chunks), (1, 0, 2)))
-    if chunks == 1 or layout is None or not layouts.nest(cuts(layout) | {node.inner // chunks}):
-        return node
-    size = node.size
-    node.size, node.inner, node.inputs = chunks * size, node.inner // chunks, [View(view.node, layout)]
-    node.buffer.size *= chunks
-    total = region.add(node.op, size, node.dtype, [View(node, permuting((chunks, size), (1, 0)))])
-    total.inner = chunks
-    return total
-
-
 def _reduction(region: Region, op: Op, operands: list[View]) -> View:
     if op.outputs[0].size == op.operands[0].size:
         return operands[0]
     node, kept = _along(region, op, operands[0], op.attrs["axis"])
-    node = _in_two_steps(region, node)
+    node = splitting.in_two_steps(region, node)
     usual = sorted(kept)
     return _restored(node, [op.operands[0].shape[axis] for axis in usual], [usual.index(axis) for axis in kept])
 
@@ -267,6 +250,8 @@ def _scatter(region: Region, op: Op, operands: list[View]) -> View:
     (x, value, *indices), table = op.operands, operands[0]
     if value.size == 0:
         return table
+    if op.attrs["accumulate"] and x.dtype != bool_ and (total := _scatter_privately(region, op, operands)) is not None:
+        return total
     strides = layouts.strides_along(table.layout, x.shape)
     keeps_order = table.node.op not in GENERATED and layouts.covers_once(table.layout, table.node.size)
     whole = Node("assemble", x.size, x.dtype, (), None, region.origin)
@@ -290,11 +275,36 @@ def _scatter(region: Region, op: Op, operands: list[View]) -> View:
         saved = [(old, value.spec), *zip(operands[2:], (index.spec for index in indices))]
         earlier.append(region.journal.save(region, Table(slot, x.shape, offset, strides), saved))
     views = in_one_nest(region, [operands[1], *places], cuts(within))
+    views, within = splitting.by_columns(region, views, within, math.prod(x.shape[count:]))
     node = region.add("scatter", value.size, x.dtype, views, Scatter(strides[:count]))
     node.buffer, node.place, node.accumulates = whole.buffer, within, op.attrs["accumulate"]
     node.sources, whole.sources = earlier, [node]
     region.nodes.append(whole)
     return View(whole, table.layout)
+
+
+def _scatter_privately(region: Region, op: Op, operands: list[View]) -> View | None:
+    """Many additions to a small table: each thread makes its own, in a table of zeros."""
+    x, value, *indices = op.operands
+    width, strides = math.prod(x.shape[len(indices) :]), tuple(dense_strides(x.shape))[: len(indices)]
+    count = splitting.private_tables(region, x.size, value.size, width, x.dtype.itemsize)
+    if count == 1:
+        return None
+    places = _indices(region, operands[2:], indices, value.shape, x.ndim - len(indices))
+    groups = splitting.in_parts([operands[1], *places], width, count)
+    if groups is None:
+        return None
+    tables = Node("assemble", count * x.size, x.dtype, (), None, region.origin)
+    tables.sources = [region.write(region.literal(0, x.dtype, tables.size), tables.buffer)]
+    for views, parts in zip(groups, (count, 1)):  # the rows that are left over go to the first table
+        size = views[0].layout.size
+        place = layout_of([(parts, x.size), (size // parts // width, 0), (width, 1)])
+        node = region.add("scatter", size, x.dtype, in_one_nest(region, views, cuts(place)), Scatter(strides))
+        node.buffer, node.place, node.accumulates = tables.buffer, place, True
+        node.sources, tables.sources = tables.sources, [node]
+    region.nodes.append(tables)
+    total = splitting.added_up(region, "sum", tables, x.size)
+    return splitting.combined(region, "sum", region.dense(operands[0]), total).whole
 
 
 def _transpose(region: Region, op: Op, operands: list[View]) -> View:

@@ -19,7 +19,7 @@ from staticgraph.executor.native.runtime import machine
 from staticgraph.executor.native.runtime.sites import Address, Capacity, NativeSite, PythonCall
 from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.value import Spec
-from staticgraph.passes.tiling.shares import Shares, piece_count
+from staticgraph.passes.tiling.shares import Shares, longest_share, piece_count
 
 _WORK_BETWEEN_POLLS = 10**7  # a thousand times what a look at the clock costs
 
@@ -84,7 +84,9 @@ class Assembler:
         reads, writes = (tuple(buffer.number for buffer in buffers) for buffers in (task.reads, task.writes))
         output = "" if isinstance(task.node.attrs, Control) else str(Spec((nodes[-1].size,), nodes[-1].dtype))
         self.sites.append(
-            NativeSite(kind, origins, tuple(node.op for node in nodes), reads, writes, output, self.depth)
+            NativeSite(
+                kind, origins, tuple(node.op for node in nodes), reads, writes, output, self.depth, work=task.work
+            )
         )
         return len(self.sites) - 1
 
@@ -123,6 +125,8 @@ class Assembler:
         def run(use: Use) -> None:
             calls = kernel.calls(use)
             site.pieces = sum(piece_count(call.shares) if len(call.shares) > 1 else 1 for call in calls)
+            longest = sum(call.weight * (call.longest_share or longest_share(call.shares)) for call in calls)
+            site.longest_share = longest / sum(call.weight for call in calls)
             for call in calls:
                 self.call(call, number)
 
@@ -225,7 +229,7 @@ class Assembler:
         shares = control.op.attrs["shares"]
         if any(task.calls_python for region in control.regions for task in region.tasks):
             shares = (tuple(itertools.chain(*shares)),)  # workers run no Python; the same pieces give the same bits
-        self.sites[site].pieces = piece_count(shares)
+        self.sites[site].pieces, self.sites[site].longest_share = piece_count(shares), longest_share(shares)
         prologue, body, *short = (partial(self.region, region) for region in control.regions)
         with self.for_each_piece(shares, copies_registers=True):
             self.move(control.per_share, ins.SHARE)

@@ -139,8 +139,8 @@ class _Winograd(NativeKernel):
         return Stage(routine.code, [routine.descriptor, a, b, c], routine.scratch_bytes, routine.keep)
 
     def call(self, use: Use, tasks: int, scratch: Scratch, first: list[Stage], *loop: Stage, steps: int = 0) -> Call:
-        shares = use.shares(tasks, self.flops // (2 if loop else 16) // self.lanes)
-        return staged_call(self.target, shares, scratch, first, loop, steps)
+        work = self.flops // (2 if loop else 16) // self.lanes
+        return staged_call(self.target, use.shares(tasks, work), scratch, first, loop, steps)._replace(weight=work + 1)
 
 
 class Convolution(_Winograd):
@@ -227,9 +227,18 @@ class WeightGradient(_Winograd):
     """Its inputs are the image and the cotangent; its second output is workspace."""
 
     @property
+    def parts(self) -> int:
+        """How many threads have enough tiles to repay sums of their own."""
+        return min(self.threads, self.tiles // self.source.channels)
+
+    @property
+    def block_of_inputs(self) -> int:
+        return _divisor(self.source.channels, self.panel(self.source.channels), _WIDEST_BLOCK // 2)
+
+    @property
     def keeps_sums(self) -> bool:
         """Whether each thread sums over its own tiles; if not, it takes all the tiles for a few of the filters."""
-        return self.source.channels * self.threads <= self.tiles
+        return self.parts == self.threads or self.parts > self.source.channels // self.block_of_inputs
 
     @functools.cached_property
     def blocks(self) -> tuple[_Planes, _Planes, _Planes]:
@@ -237,16 +246,16 @@ class WeightGradient(_Winograd):
         inputs, outputs = self.source.channels, self.result.channels
         if self.keeps_sums:
             most = max(_BLOCK_BYTES // (PLANES * _ITEM * (inputs + outputs)), _LEAST_TILES_SUMMED)
-            tiles = self.block_of_tiles(most, self.threads)
+            tiles = self.block_of_tiles(most, self.parts)
         else:
-            tiles, inputs = self.tiles, _divisor(inputs, self.panel(inputs), _WIDEST_BLOCK // 2)
+            tiles, inputs = self.tiles, self.block_of_inputs
             outputs = _divisor(outputs, self.lanes, _WIDEST_BLOCK)
         return _Planes(tiles, outputs), _Planes(tiles, inputs), _Planes(outputs, inputs)
 
     @property
     def workspace_bytes(self) -> int:
         cotangents, _, sums = self.blocks
-        return self.threads * sums.size if self.keeps_sums else self.result.channels // sums.rows * cotangents.size
+        return self.parts * sums.size if self.keeps_sums else self.result.channels // sums.rows * cotangents.size
 
     @property
     def product(self) -> Product:
@@ -271,7 +280,7 @@ class WeightGradient(_Winograd):
         (image, cotangent), (weight, workspace), scratch = use.inputs, use.outputs, Scratch()
         cotangents, patches, sums = self.blocks
         a, b, blocks = scratch.take(cotangents.size), scratch.take(patches.size), -(-self.tiles // patches.rows)
-        steps = -(-blocks // self.threads)
+        steps = -(-blocks // self.parts)
 
         def add_block(first: Word, accumulate: bool) -> list[Stage]:
             return [
@@ -284,8 +293,8 @@ class WeightGradient(_Winograd):
         rest = add_block(Moved(patches.rows, steps * patches.rows, patches.rows), accumulate=True)
         rows = Moved(weight, sums.columns * _FILTER), Moved(workspace, sums.columns * _ITEM)
         return [
-            self.call(use, self.threads, scratch, start, *rest, steps=steps - 1),
-            self.call(use, sums.rows, Scratch(), [self.filters_stage(*rows, 1, self.threads)]),
+            self.call(use, self.parts, scratch, start, *rest, steps=steps - 1),
+            self.call(use, sums.rows, Scratch(), [self.filters_stage(*rows, 1, self.parts)]),
         ]
 
     def calls_by_filters(self, use: Use) -> list[Call]:

@@ -14,6 +14,7 @@ from staticgraph.executor.native.graph.loop_ir import Kernel
 from staticgraph.executor.native.graph.nodes import Control
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.kernels.loop.emit import generate_loop
+from staticgraph.executor.native.kernels.loop.spreading import spread
 from staticgraph.executor.native.kernels.loop.vectorize import Vectorized, vectorize
 from staticgraph.ir.extents import typical
 from staticgraph.ops.gathering import RequirementError, index_error
@@ -22,7 +23,8 @@ _LEAST_PREFETCHED = 1 << 13  # elements
 
 
 def _vectorized(loop: Loop, region: Region) -> Vectorized:
-    found = vectorize(loop.kernel, region.target, region.tuning.min_blocked_size)
+    kernel = spread(loop.kernel, region.threads, region.tuning.min_chunked_size)
+    found = vectorize(kernel, region.target, region.tuning.min_blocked_size)
     prefetches = region.threads > 1 and typical(math.prod(found.sizes)) >= _LEAST_PREFETCHED
     return found._replace(kernel=found.kernel._replace(prefetches=prefetches))
 
@@ -50,7 +52,8 @@ class LoopKernel(NativeKernel):
     def calls(self, use: Use) -> list[Call]:
         kernel, rows = self.kernel, self.sizes[0]
         tasks = -(-rows // kernel.lanes) if kernel.axis == 0 else rows
-        is_scatter = any(store.indices for store in kernel.stores)  # whose writes must happen in order
+        # A scatter's writes must happen in order, unless each step of the first loop has places of its own.
+        is_scatter = any(store.indices and not store.strides[0] for store in kernel.stores)
         return [Call(self.code, self.arguments, ((tasks,),) if is_scatter else use.shares(tasks, self.work))]
 
     def failure(self, status: int, value: int) -> Error:

@@ -12,7 +12,9 @@ from staticgraph.executor.native.graph.kernel import Argument, Call, NativeKerne
 from staticgraph.executor.native.graph.layout import Mode, broadcasting, cuts, dense_strides, layout_of
 from staticgraph.executor.native.graph.nodes import Node, View
 from staticgraph.executor.native.graph.region import Region
+from staticgraph.executor.native.graph.splitting import added_up, combined
 from staticgraph.executor.native.kernels.linalg.products import TINY_MATMUL, is_tiny
+from staticgraph.executor.native.kernels.matmul.deep import Part, split_depth
 from staticgraph.executor.native.kernels.matmul.plan import plan_packing, plan_product
 from staticgraph.executor.native.kernels.matmul.product import Product, Routine
 from staticgraph.ir.dtypes import is_float
@@ -25,7 +27,8 @@ _planned = functools.lru_cache(256)(plan_product)  # layers repeat
 
 
 def routine_call(routine: Routine, *arguments: Argument) -> Call:
-    return Call(routine.code, [routine.descriptor, *arguments], routine.shares, routine.scratch_bytes, routine.keep)
+    call = Call(routine.code, [routine.descriptor, *arguments], routine.shares, routine.scratch_bytes, routine.keep)
+    return call._replace(longest_share=routine.longest_share)
 
 
 @dataclass(frozen=True)
@@ -109,9 +112,20 @@ def _translate(region: Region, op: Op, operands: list[View]) -> View | Sequence[
     packed = _packed_outside(region, product, right, 1)
     if packed is not None:
         product, right = product._replace(packed=True), packed.whole
+    elif parts := split_depth(product, region.threads, region.tuning.matmul):
+        return _in_parts(region, parts, left, right, output.size)
     itemsize = output.dtype.itemsize
     kernel = Matmul(product, (left.layout.offset * itemsize, right.layout.offset * itemsize))
     return region.call("matmul", kernel, [left.node, right.node], [output.spec])[0]
+
+
+def _in_parts(region: Region, parts: list[Part], a: View, b: View, size: int) -> View:
+    totals, dtype = [], a.node.dtype
+    for product, (a_start, b_start), copies in parts:
+        offsets = ((a.layout.offset + a_start) * dtype.itemsize, (b.layout.offset + b_start) * dtype.itemsize)
+        (result,) = region.call("matmul", Matmul(product, offsets), [a.node, b.node], [Spec((copies * size,), dtype)])
+        totals.append(added_up(region, "sum", result.node, size) if copies > 1 else result.node)
+    return functools.reduce(functools.partial(combined, region, "sum"), totals).whole
 
 
 def _packed_outside(region: Region, product: Product, b: View, repeats: int) -> Node | None:

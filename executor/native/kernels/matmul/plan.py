@@ -63,10 +63,11 @@ def plan_product(product: Product, target: Target, threads: int, tuning: MatmulT
     """The routine that computes `product` on up to `threads` threads."""
     planner = _Planner(product, target, tuning, may_swap=True)
     tile = (planner.row_unit if planner.swapped else 1, planner.column_unit)
-    shares = share(planner.work, threads, tile, planner.lanes, planner.task, tuning)
+    shares, longest = share(planner.work, threads, tile, planner.lanes, planner.task, tuning)
     if product.epilogue:
         shares = [[redirect(steps, C, NULL) for steps in pieces] for pieces in shares]
-    return assemble(shares, (2, 1, 3) if planner.swapped else (1, 2, 3), target, planner.scratch_bytes)
+    routine = assemble(shares, (2, 1, 3) if planner.swapped else (1, 2, 3), target, planner.scratch_bytes)
+    return routine._replace(longest_share=longest)
 
 
 def plan_packing(
@@ -84,8 +85,9 @@ def plan_packing(
     (columns,), column_bytes = work.columns, total(work.terms) * planner.itemsize
     # Packing moves about as much as a product with this many rows computes.
     copying = work._replace(rows=(Axis(8, 0, 0, 0),), columns=(columns._replace(c=column_bytes),))
-    shares = share(copying, threads, (1, planner.panel), planner.lanes, planner.pack_b, tuning)
-    return assemble(shares, (0, 1, 2), target, 0), round_up(columns.size, planner.panel) * column_bytes
+    shares, longest = share(copying, threads, (1, planner.panel), planner.lanes, planner.pack_b, tuning)
+    routine = assemble(shares, (0, 1, 2), target, 0)._replace(longest_share=longest)
+    return routine, round_up(columns.size, planner.panel) * column_bytes
 
 
 class _Planner:

@@ -40,3 +40,4 @@ class Routine(NamedTuple):
     keep: object  # what the descriptor points into
     shares: Shares  # of one task to a piece
     scratch_bytes: int
+    longest_share: float = 1.0  # the busiest thread's part of the arithmetic

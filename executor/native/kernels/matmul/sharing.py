@@ -1,4 +1,4 @@
-"""Dividing a product among threads. Sums are never divided, so threads need not meet."""
+"""Dividing a product among threads. Sums are not divided here, so threads need not meet."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ Box = tuple[range, ...]  # along batch, rows and columns
 
 def share(
     work: Work, threads: int, tile: tuple[int, int], lanes: int, body: Body, tuning: MatmulTuning
-) -> list[list[Steps]]:
-    """The pieces of each thread worth using: a grid over batch, rows and columns, cut at multiples of `tile`."""
+) -> tuple[list[list[Steps]], float]:
+    """The pieces of each thread worth using, and the busiest one's part of the work.
+
+    They form a grid over batch, rows and columns, cut at multiples of `tile`.
+    """
     grid = _Grid(work, tile, lanes, tuning)
     threads = min(threads, grid.effort(grid.whole) // tuning.min_share)
     if threads <= 1:
-        return [[body(work)]]
+        return [[body(work)]], 1.0
     plan = functools.cache(body)
 
     def steps(box: Box) -> Steps:
@@ -32,7 +35,8 @@ def share(
         return repeat(plan(work._replace(batch=axes[:rows_at], rows=axes[rows_at:-1], columns=axes[-1:])), moves, 1)
 
     boxes = grid.boxes(threads)
-    return [[steps(piece) for piece in (grid.pieces(box) if len(boxes) > 1 else [box])] for box in boxes]
+    pieces = [[steps(piece) for piece in (grid.pieces(box) if len(boxes) > 1 else [box])] for box in boxes]
+    return pieces, max(map(grid.effort, boxes)) / grid.effort(grid.whole)
 
 
 class _Grid:
@@ -59,10 +63,19 @@ class _Grid:
             spans = zip(self.whole, grains, self.units, parts)
             return tuple(span[: -(-grain // count) * unit] for span, grain, unit, count in spans)
 
-        parts = [1] * len(grains)
-        for factor in _prime_factors(threads):
+        def refined(parts: list[int], factor: int) -> list[int]:
             choices = ([*parts[:i], min(parts[i] * factor, grain), *parts[i + 1 :]] for i, grain in enumerate(grains))
-            parts = min(choices, key=lambda choice: self.cost(largest(choice)))
+            return min(choices, key=lambda choice: self.cost(largest(choice)))
+
+        # Some numbers of threads, such as a large prime, make a worse grid than a smaller number does.
+        grids = {1: [1] * len(grains)}
+        parts = grids[1]
+        for count in range(2, threads + 1):
+            factor = next(factor for factor in range(2, count + 1) if count % factor == 0)
+            grids[count] = refined(grids[count // factor], factor)
+            new, old = largest(grids[count]), largest(parts)
+            if self.cost(new) < self.cost(old) and self.effort(new) <= self.effort(old):
+                parts = grids[count]
         cuts = [
             [span[grain * i // count * unit : grain * (i + 1) // count * unit] for i in range(count)]
             for span, grain, unit, count in zip(self.whole, grains, self.units, parts)
@@ -92,11 +105,3 @@ class _Grid:
         if not 0.6 < (len(span) - kept) * part / len(span) < 1.4:
             return None
         return (*box[:axis], span[:kept], *box[axis + 1 :]), (*box[:axis], span[kept:], *box[axis + 1 :])
-
-
-def _prime_factors(number: int) -> list[int]:
-    """Largest first."""
-    for factor in range(2, math.isqrt(number) + 1):
-        if number % factor == 0:
-            return [*_prime_factors(number // factor), factor]
-    return [number]
