@@ -8,7 +8,7 @@ from staticgraph.ir.dims import Dim, Shape, Size, as_size, check_shape, format_s
 from staticgraph.ir.dtypes import int64
 from staticgraph.ir.value import SizeLike, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.comparisons import isnan
+from staticgraph.ops.comparisons import isfinite, isnan
 from staticgraph.ops.control import while_loop
 from staticgraph.ops.creation import zeros
 from staticgraph.ops.elementwise import maximum, minimum, where
@@ -69,6 +69,14 @@ def searchsorted(a: ValueLike, v: ValueLike, side: str = "left", sorter: ValueLi
     return _SEARCHSORTED(table, v, side=as_choice(side, ("left", "right"), "side"))
 
 
+def _between(y0: Value, y1: Value, fraction: Value) -> Value:
+    """Exact at both ends and along a level line. An infinite end counts everywhere but at the other end."""
+    is_finite = isfinite(y0) & isfinite(y1)
+    rise = where(is_finite, y1 - y0, 0)
+    line = where(fraction > 0.5, y1 - (1 - fraction) * rise, y0 + fraction * rise)
+    return where(is_finite | isnan(fraction), line, where(fraction == 1, 0, y0) + where(fraction == 0, 0, y1))
+
+
 @composite("interp")
 def _INTERP(x: Value, knots: Value, heights: Value, left: Value | None, right: Value | None) -> Value:
     fits = knots.ndim == heights.ndim == 1 and may_equal(knots.size, heights.size) and knots.size != 0
@@ -79,8 +87,7 @@ def _INTERP(x: Value, knots: Value, heights: Value, left: Value | None, right: V
     is_before, is_after = x < x0, x > x1
     # What is not chosen stays finite, or its gradient would be 0 * inf.
     fraction = where(is_before | is_after, 0, x - x0) / where(x0 == x1, 1, x1 - x0)
-    is_upper = (x == x1) & (x0 == x1)
-    inside = where(is_upper, y1, where(fraction > 0.5, y1 - (1 - fraction) * (y1 - y0), y0 + fraction * (y1 - y0)))
+    inside = where((x == x1) & (x0 == x1), y1, _between(y0, y1, fraction))
     return where(is_before, y0 if left is None else left, where(is_after, y1 if right is None else right, inside))
 
 

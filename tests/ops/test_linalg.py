@@ -301,6 +301,11 @@ def test_norms():
         assert_near(linalg.norm(sg.to_tensor(x), ord, axis, keepdims).numpy(), np.linalg.norm(x, ord, axis, keepdims))
 
 
+def test_a_matrix_norm_takes_its_axes_as_a_range():
+    x = normal(3, 4, 5)
+    np.testing.assert_allclose(sg.linalg.norm(x, 1, range(1, 3)), np.linalg.norm(x, 1, (1, 2)))
+
+
 def test_a_gradient_reuses_the_factorisation_even_in_a_loop():
     def build(a, b):
         x, _ = sg.scan(lambda x, _: (linalg.solve(a + x, x), None), b, length=3)

@@ -203,3 +203,14 @@ def test_masked_rows_in_a_list_are_refused():
     for use in (lambda: sg.Executor("numpy").run(main, {x: rows}, [x]), lambda: sg.to_tensor([rows])):
         with pytest.raises(sg.Error, match="masked"):
             use()
+
+
+@pytest.mark.parametrize("dtype, scale", [("float32", 1e30), ("float64", 1e200), ("float64", 1e-200)])
+def test_a_determinant_fits_where_a_part_of_its_product_does_not(dtype, scale, backend):
+    matrix = np.diag([scale, -scale, 2 / scale, 1 / scale]).astype(dtype)
+    assert evaluate(backend, sg.linalg.det, matrix) == pytest.approx(-2, rel=1e-6)
+
+
+def test_interpolating_beside_an_infinite_height(backend):
+    x, knots, heights = np.arange(-1, 8) / 2, np.arange(4.0), np.array([-INF, 2, 3, INF])
+    np.testing.assert_array_equal(evaluate(backend, sg.interp, x, knots, heights), np.interp(x, knots, heights))

@@ -8,12 +8,13 @@ import operator
 
 import numpy as np
 
+from staticgraph.ir.dtypes import float64
 from staticgraph.ir.value import Value, ValueLike
 from staticgraph.ops.apply import public
 from staticgraph.ops.comparisons import isfinite, isnan
 from staticgraph.ops.control import cond
 from staticgraph.ops.creation import arange, eye
-from staticgraph.ops.elementwise import stop_gradient, where
+from staticgraph.ops.elementwise import sign, stop_gradient, where
 from staticgraph.ops.inference import expect
 from staticgraph.ops.linalg.lu import LU_FACTOR, LU_SOLVE, signed_diagonal, slogdet, solve_factored
 from staticgraph.ops.linalg.matrices import (
@@ -25,7 +26,8 @@ from staticgraph.ops.linalg.matrices import (
     per_matrix,
 )
 from staticgraph.ops.linalg.spectral import svd
-from staticgraph.ops.maths import exp
+from staticgraph.ops.maths import exp, log
+from staticgraph.ops.operands import as_value
 from staticgraph.ops.reductions import max_or_zero
 from staticgraph.ops.registry import composite, per_input
 from staticgraph.ops.shapes import pad_with_zeros, stack
@@ -134,6 +136,14 @@ _DETERMINANT = gradient_carrier(
 )
 
 
+def _product(terms: Value) -> Value:
+    """Along the last axis. Where it overflows or underflows on the way, it is taken through logarithms."""
+    wide = as_value(terms, float64)
+    direct = wide.prod(-1)
+    by_logarithms = sign(wide).prod(-1) * exp(log(abs(wide)).sum(-1))
+    return as_value(where(isfinite(direct) & (direct != 0), direct, by_logarithms), terms.dtype)
+
+
 @public
 def det(a: ValueLike) -> Value:
     """The determinant. Its gradient is finite at a singular matrix too. For large matrices see `slogdet`.
@@ -144,4 +154,4 @@ def det(a: ValueLike) -> Value:
     if matrix.shape[-2] == matrix.shape[-1] and matrix.shape[-1] in _EXPANDED:
         return _EXPANDED_DET(matrix)
     factors, pivots = LU_FACTOR(matrix)
-    return _DETERMINANT(signed_diagonal(factors, pivots).prod(-1), matrix, factors, pivots)
+    return _DETERMINANT(_product(signed_diagonal(factors, pivots)), matrix, factors, pivots)

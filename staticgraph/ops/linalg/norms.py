@@ -9,7 +9,7 @@ from staticgraph.ops import statistics
 from staticgraph.ops.apply import public
 from staticgraph.ops.inference import expect
 from staticgraph.ops.linalg.spectral import svd
-from staticgraph.ops.operands import as_axes, as_axis, as_value
+from staticgraph.ops.operands import as_axes, as_value
 from staticgraph.ops.reductions import kept_shape, max_or_zero
 from staticgraph.ops.views import with_axes, with_shape
 
@@ -43,6 +43,5 @@ def norm(x: ValueLike, ord: float | str | None = None, axis: Axes | None = None,
         return statistics.norm(value, 2, axes, keepdims)
     if len(axes) == 1:
         return statistics.norm(value, ord, axes, keepdims)  # type: ignore[arg-type]
-    pair = [as_axis(one, value.ndim) for one in axis] if isinstance(axis, tuple | list) else [0, 1]
-    result = _matrix_norm(with_axes(value, [*(i for i in range(value.ndim) if i not in pair), *pair]), ord)
+    result = _matrix_norm(with_axes(value, [*(i for i in range(value.ndim) if i not in axes), *axes]), ord)
     return with_shape(result, kept_shape(value.shape, axes)) if keepdims else result
