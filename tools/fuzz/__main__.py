@@ -1,15 +1,17 @@
 """Check the random programs of a range of seeds: python -m tools.fuzz --count 20000"""
 
 import argparse
+import gc
 import importlib
+import math
 import sys
 import time
 import warnings
-from collections import Counter
 from pathlib import Path
 
 from tools.fuzz.generate import generate
 from tools.fuzz.isolation import Isolated
+from tools.fuzz.progress import Progress
 from tools.fuzz.shrink import shrink
 
 
@@ -22,6 +24,8 @@ def _options():
     parser.add_argument("--shrink", type=float, default=60, help="seconds to spend on shrinking each failure")
     parser.add_argument("--backend", choices=["native", "xla"], default="native")
     parser.add_argument("--stop", action="store_true", help="stop at the first failure")
+    parser.add_argument("--progress", type=Path, help="a file that keeps the results; the same command goes on from it")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     return parser.parse_args()
 
 
@@ -46,13 +50,16 @@ def main():
     warnings.filterwarnings("ignore", ".*double precision")  # scripts mix dtypes on purpose
     for module in ("scipy.special", "llvmlite.binding", "staticgraph.executor.native.backend", "staticgraph.io"):
         importlib.import_module(module)  # once, and not in each child
-    run, counts, failures, started = Isolated(options.timeout), Counter(), Counter(), time.monotonic()
-    done = 0
-    for done, seed in enumerate(range(options.first, options.first + options.count), 1):
+    gc.freeze()
+    run, progress = Isolated(options.timeout), Progress.load(options.progress, options.first)
+    deadline = time.monotonic() + options.seconds
+    while progress.done < options.count and (started := time.monotonic()) < deadline:
+        seed = options.first + progress.done
         outcome = run(seed if options.backend == "native" else generate(seed).on(options.backend))
-        counts += outcome.counts
+        progress.counts.update(outcome.counts)
+        progress.done, progress.seconds = progress.done + 1, progress.seconds + time.monotonic() - started
         if outcome.kind:
-            failures[outcome.kind] += 1
+            progress.failures[str(seed)] = outcome.kind
             print(f"seed {seed}: {outcome.kind}: {outcome.detail.splitlines()[-1]}", flush=True)
             try:
                 _save(seed, outcome, run, options)
@@ -60,13 +67,17 @@ def main():
                 print(f"seed {seed}: no script was saved: {error!r}", flush=True)
             if options.stop:
                 break
-        if done % 500 == 0:
-            print(f"{done} programs, {failures.total()} failures, {time.monotonic() - started:.0f} s", flush=True)
+        if progress.done % 500 == 0:
+            print(progress.headline(), flush=True)
+            if options.progress:
+                progress.save(options.progress)
     run.close()
-    print(f"{done} programs, {failures.total()} failures, {time.monotonic() - started:.0f} s")
-    for name, count in [*failures.items(), *sorted(counts.items())]:
-        print(f"{count:>14,}  {name}")
-    return bool(failures)
+    if options.progress:
+        progress.save(options.progress)
+    print(progress.headline())
+    if progress.done >= options.count:
+        print(progress.report())
+    return bool(progress.failures)
 
 
 if __name__ == "__main__":

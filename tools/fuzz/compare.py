@@ -3,13 +3,17 @@
 import functools
 import os
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 
 import staticgraph as sg
+from staticgraph.executor.numpy_backend import NumpyBackend
 from staticgraph.passes.pipeline import verify_stage
 from staticgraph.passes.tuning import MatmulTuning, Tuning
+from tools.fuzz import winograd
 from tools.fuzz.inputs import Eager, Recorded
 from tools.fuzz.rounding import Reference
 from tools.fuzz.script import Settings
@@ -26,37 +30,54 @@ class _Inapplicable(Exception):
 
 
 class _Case:
-    def __init__(self, build, runs, is_dynamic=False):
-        self.build, self.runs, self.inputs, self.program = build, runs, Recorded(is_dynamic), sg.Program()
+    """A script, recorded at one choice of sizes."""
+
+    def __init__(self, build, runs, sizes, is_dynamic=False):
+        self.build, self.sizes, self.program = build, sizes, sg.Program()
         self.program.random_seed = 1
         with sg.program_guard(self.program, sg.Program()):
+            self.inputs = Recorded(sizes, is_dynamic)
             self.fetches = build(self.inputs)
-        names = [f"fetch {i}" for i in range(len(self.fetches))] + list(self.inputs.initial)
-        self.labels = [f"{name} of run {run}" for run in range(runs) for name in names]
+        self.names = [y.name for y in self.fetches]
+        self.op_types = {op.type for block in self.program.blocks for op in block.ops}
+        self.runs, self.distinct_runs = runs, runs if self.op_types & {"update", "random_key"} else 1
+        labels = [f"fetch {i}" for i in range(len(self.fetches))] + list(self.inputs.initial)
+        at_sizes = f" at {sizes}" * bool(sizes)
+        self.labels = [f"{label} of run {run}{at_sizes}" for run in range(self.distinct_runs) for label in labels]
 
-    def has(self, *op_types):
-        return any(op.type in op_types for block in self.program.blocks for op in block.ops)
+    @functools.cached_property
+    def dynamic(self):
+        try:
+            return _Case(self.build, self.runs, self.sizes, is_dynamic=True)
+        except sg.Error:  # some ops need a fixed size
+            return None
 
     def has_loop_gradient(self):
         return any(op.type == "scan" and op.role == "backward" for block in self.program.blocks for op in block.ops)
 
-    def observe(self, executor, program=None):
-        """The fetches and then the state, after each run."""
+    def observe(self, executor, program=None, names=None):
+        """The fetches and then the state, after each run that can differ from the one before."""
         scope, inputs, seen = sg.Scope(), self.inputs, []
         scope.update(inputs.initial)
-        feeds, names = {name: array.copy() for name, array in inputs.feeds.items()}, [y.name for y in self.fetches]
-        run = functools.partial(executor.run, program or self.program, fetch_list=names, scope=scope)
+        feeds = {name: array.copy() for name, array in inputs.feeds.items()}
+        run = functools.partial(executor.run, program or self.program, fetch_list=names or self.names, scope=scope)
         if inputs.bad_feeds:
             try:
                 run(feeds | inputs.bad_feeds)
                 raise Mismatch(f"{executor.backend}: an index out of range raised nothing")
             except IndexError:
                 pass
-        for _ in range(self.runs):
-            seen += [*run(feeds), *(scope[name] for name in inputs.initial)]
-        if any(feeds[name].tobytes() != array.tobytes() for name, array in inputs.feeds.items()):
+        for _ in range(self.distinct_runs if executor.backend == "numpy" else self.runs):
+            seen.append([*run(feeds), *(scope[name] for name in inputs.initial)])
+        if not _have_same_bits(feeds.values(), inputs.feeds.values()):
             raise Mismatch(f"{executor.backend}: a run changed a feed")
-        return seen
+        if not all(_have_same_bits(seen[0], repeated) for repeated in seen[self.distinct_runs :]):
+            raise Mismatch(f"{executor.backend}: a repeated run gave other bits")
+        return [array for arrays in seen[: self.distinct_runs] for array in arrays]
+
+
+def _have_same_bits(arrays, others):
+    return all(a.tobytes() == b.tobytes() for a, b in zip(arrays, others, strict=True))
 
 
 def _rewritten(rewrite):
@@ -69,12 +90,12 @@ def _rewritten(rewrite):
 
 
 def _eagerly(case):
-    if case.has("random_key"):
+    if "random_key" in case.op_types:
         raise _Inapplicable
     state, seen = dict(case.inputs.initial), []
-    for _ in range(case.runs):
+    for _ in range(case.distinct_runs):
         with np.errstate(all="ignore"):
-            seen += [*(y.numpy() for y in case.build(Eager(state))), *state.values()]
+            seen += [*(y.numpy() for y in case.build(Eager(case.sizes, state))), *state.values()]
     return seen
 
 
@@ -91,11 +112,9 @@ def _with_zeros_of(expected, got):
 
 
 def _with_dynamic_dims(case):
-    try:
-        dynamic = _Case(case.build, case.runs, is_dynamic=True)
-    except sg.Error:  # some ops need a fixed size
-        raise _Inapplicable from None
-    return dynamic.observe(sg.Executor("numpy"))
+    if case.dynamic is None:
+        raise _Inapplicable
+    return case.dynamic.observe(sg.Executor("numpy"))
 
 
 def _reloaded(case):
@@ -111,6 +130,7 @@ VARIANTS = {
     "simplified": _rewritten(lambda case: sg.passes.simplify(case.program)),
     "pruned": _rewritten(lambda case: sg.passes.prune(case.program, case.fetches + case.program.all_parameters())),
     "cloned": _rewritten(lambda case: case.program.clone()),
+    "rewritten": _rewritten(lambda case: sg.passes.rewrite(case.program, lambda op, inputs: None)),
     "reloaded": _rewritten(_reloaded),
 }
 
@@ -142,45 +162,73 @@ SPLITTING_EVERYTHING = Tuning(
     min_chunked_size=1,
     max_chunks=3,
     min_bordered_size=1,
+    min_prompt_update_bytes=1,
+    min_attention_keys=2,
+    min_winograd_gain=0,
     matmul=MatmulTuning(min_share=16, max_cutting_cost=1),
 )
 
 
-def _natively(case, settings, counts):
+def _compiled(cases, settings, counts):
+    """What the back end gives for each case. Where it can, one program with dynamic dims serves them all."""
+    first, verifying = cases[0], Tuning(after_pass=verify_stage)
+    if settings.backend != "native":
+        return [case.observe(sg.Executor(settings.backend, tuning=verifying)) for case in cases]
+    dynamic = first.dynamic if first.sizes or "dynamic" in settings.variants else None
+    tuning = SPLITTING_EVERYTHING if settings.splits_everything else verifying
+
+    def observe(executor, case):
+        return case.observe(executor, dynamic.program, dynamic.names) if dynamic else case.observe(executor)
+
     chosen = {"STATICGRAPH_TARGET": _runnable(settings.target), "STATICGRAPH_CHECK_MEMORY": "1" * settings.is_checked}
     with mock.patch.dict(os.environ, chosen):
-        executor = sg.Executor(
-            threads=settings.threads,
-            tuning=SPLITTING_EVERYTHING if settings.splits_everything else Tuning(after_pass=verify_stage),
-        )
-        seen = case.observe(executor)
-        sites = executor.plan_info(case.program, case.inputs.feeds, [y.name for y in case.fetches]).kernels
+        executor = sg.Executor(threads=settings.threads, tuning=tuning)
+        seen = [observe(executor, case) for case in cases]
+        plans = [executor.plan_info((dynamic or c).program, c.inputs.feeds, (dynamic or c).names) for c in cases]
+        if dynamic and len(cases) > 1:
+            executor = sg.Executor(threads=settings.threads, tuning=replace(tuning, after_pass=None))
+            for case, arrays in reversed(list(zip(cases, seen))):
+                if not _have_same_bits(observe(executor, case), arrays):
+                    raise Mismatch(f"native: the bits at {case.sizes} depend on the sizes that came before")
+            counts["at several sizes"] += 1
+    sites = [site for plan in plans for site in plan.kernels]
     features = {f"with {site.kind}" for site in sites} | {"on several threads" for site in sites if site.pieces > 1}
     counts.update(features | {f"on {chosen['STATICGRAPH_TARGET']}"}, kernels=len(sites))
     counts["with memory checked"] += settings.is_checked
+    counts["with dynamic dims"] += bool(dynamic)
     return seen
 
 
-def _through_xla(case):
-    return case.observe(sg.Executor("xla", tuning=Tuning(after_pass=verify_stage)))
+def _reference(case, uses_winograd):
+    """The interpreter keeps whole the convolutions that went by Winograd's method, which has its own error."""
+    interpreter = sg.Executor("numpy")
+
+    def claims(backend, definition, operands, attrs):
+        return uses_winograd and winograd.applies(definition.name, operands, attrs)
+
+    with mock.patch.object(NumpyBackend, "claims", claims):
+        return Reference(lambda: case.observe(interpreter))
+
+
+def _compare(way, case, reference, seen):
+    if way == "eager" and case.has_loop_gradient():
+        seen = [_with_nans_of(expected, got) for expected, got in zip(reference.arrays, seen, strict=True)]
+    if way == "xla":
+        seen = [_with_zeros_of(expected, got) for expected, got in zip(reference.arrays, seen, strict=True)]
+    if difference := reference.first_difference(seen):
+        raise Mismatch(f"{way}: {case.labels[difference[0]]}: {difference[1]}")
 
 
 def check(build, settings):
     """Raise Mismatch if any way of running differs from the reference. Returns counts of what was compared."""
-    case, counts = _Case(build, settings.runs), Counter()
-    interpreter = sg.Executor("numpy")
-    reference = Reference(lambda: case.observe(interpreter))
-    ways = {"native": lambda case: _natively(case, settings, counts), "xla": _through_xla, **VARIANTS}
-    for way in (settings.backend, *settings.variants):
-        try:
-            seen = ways[way](case)
-        except _Inapplicable:
-            continue
-        if way == "eager" and case.has_loop_gradient():
-            seen = [_with_nans_of(expected, got) for expected, got in zip(reference.arrays, seen, strict=True)]
-        if way == "xla":
-            seen = [_with_zeros_of(expected, got) for expected, got in zip(reference.arrays, seen, strict=True)]
-        if difference := reference.first_difference(seen):
-            raise Mismatch(f"{way}: {case.labels[difference[0]]}: {difference[1]}")
-        counts[way] += 1
-    return counts + reference.counts
+    cases = [_Case(build, settings.runs, sizes) for sizes in settings.sizes]
+    counts = Counter([settings.backend, *(f"op {op_type}" for op_type in cases[0].op_types)])
+    for case, seen in zip(cases, _compiled(cases, settings, counts)):
+        reference = _reference(case, "with winograd" in counts)
+        _compare(settings.backend, case, reference, seen)
+        for way in settings.variants if case is cases[0] else ():
+            with suppress(_Inapplicable):
+                _compare(way, case, reference, VARIANTS[way](case))
+                counts[way] += 1
+        counts += reference.counts
+    return counts

@@ -237,6 +237,10 @@ def indexing(w):
     x = w.pick(rank=1)
     axis, kind, count = w.axis(x), w.randrange(10), w.randint(1, min(x.ndim, 2))
     shape = w.choice([(), (w.size(40),), (w.size(40),), (w.size(5), w.size(5))])
+    if kind == 0 and x.ndim == 2 and x.dtype in FLOATS:
+        require(x.shape[0])
+        ids = f"{w.shaped(shape, 'int64')} % {x.shape[0]}"
+        return w.let(f"sg.embedding({ids}, {x}, padding_idx={w.choice([None, 0])})")
     if kind < 2:
         return w.let(f"sg.take({x}, {w.indices(shape, x.shape[axis])}, {axis})")
     if kind < 3:
@@ -279,10 +283,26 @@ def spatial(w):
 
 
 def attention(w):
+    if w.chance(0.5):  # of a width that the kernel takes
+        w.input((w.randint(1, 4), w.size(70) or 1, w.choice([4, 8, 20])), w.float)
     q = w.pick(FLOATS, rank=2, where=lambda x: all(x.shape) and math.prod(x.shape[:-1]) < 2000)
-    length = w.size(33) or 1
-    k, v = (w.shaped((*q.shape[:-2], length, q.shape[-1]), q.dtype) for _ in range(2))
-    return w.let(f"sg.scaled_dot_product_attention({q}, {k}, {v}, is_causal={w.chance(0.5)})")
+    batch, length, options = q.shape[:-2], w.size(100) or 1, f"is_causal={w.chance(0.5)}"
+    if batch and batch[-1] % 2 == 0 and w.chance(0.4):
+        batch, options = (*batch[:-1], batch[-1] // 2), f"{options}, enable_gqa=True"
+    k, v = (w.shaped((*batch, length, q.shape[-1]), q.dtype) for _ in range(2))
+    mask = w.shaped((q.shape[-2], length)[w.randrange(2) :], w.choice(["bool", q.dtype])) if w.chance(0.5) else None
+    options += ", dropout_p=0.25" * w.chance(0.15)
+    return w.let(f"sg.scaled_dot_product_attention({q}, {k}, {v}, {mask}, {options})")
+
+
+def wide_convolution(w):
+    """With the channels and filters that Winograd's method and the depthwise kernel take."""
+    channels, dtype, padding = w.choice([8, 8, 16, 24]), "float32" if w.chance(0.8) else w.float, w.randint(0, 2)
+    x = w.input((w.size(3) or 1, channels, w.randint(3, 9), w.randint(3, 13)), dtype)
+    if w.chance(0.7):
+        return w.let(f"sg.conv2d({x}, {w.shaped((w.choice([8, 16]), channels, 3, 3), dtype)}, None, 1, {padding})")
+    weight = w.shaped((channels, 1, 3, w.randint(1, 3)), dtype)
+    return w.let(f"sg.conv2d({x}, {weight}, None, {w.randint(1, 2)}, {padding}, groups={channels})")
 
 
 def loss(w):
@@ -307,6 +327,10 @@ def creation(w):
         f"sg.{w.choice(['uniform', 'normal'])}({x.shape}, dtype={dtype!r})",
         f"sg.randint(-3, 9, {x.shape})",
         f"sg.dropout(sg.cast({x}, {dtype!r}), 0.25)",
+        f"sg.permutation({x}, {w.axis(x)})",
+        f"sg.gamma({x.shape}, {w.choice([0.5, 3])}, dtype={dtype!r})",
+        f"sg.categorical(sg.linspace(-1, 1, 5), {x.shape})",
+        f"sg.where(sg.train_mode(), sg.fft.fftfreq({x.shape[-1] or 1}), 2)",
     ]
     return w.let(f"{x} {w.choice('+*')} {w.let(w.choice(made))}")
 
@@ -318,6 +342,6 @@ def callback(w):
 
 WEIGHTS = {
     unary: 10, binary: 14, logic: 5, views: 14, assembly: 7, reduction: 9, row_passes: 4, siblings: 3,
-    normalization: 3, product: 8, indexing: 7, spatial: 2, attention: 0.5, loss: 1.5, creation: 3, callback: 0.5,
-    near_identity: 4, folded_views: 4,
+    normalization: 3, product: 8, indexing: 7, spatial: 2, attention: 1, loss: 1.5, creation: 3, callback: 0.5,
+    near_identity: 4, folded_views: 4, wide_convolution: 1.5,
 }  # fmt: skip

@@ -20,16 +20,17 @@ def generate(seed):
         splits_everything=w.chance(0.3),
         variants=(w.choice(list(VARIANTS)),),
     )
-    if w.chance(0.1):
+    if w.chance(0.3 if w.has_dynamic_dims else 0.07):
         _attempt(w, _training_step)
     elif w.chance(0.03):
-        _long_chain(w)
+        _attempt(w, _long_chain)
     else:
         _free_form(w, favours_products=settings.splits_everything and w.chance(0.6))
     fetches = [x for x in w.unread.values() if x in w.visible][-8:]
     fetches += [w.choice(w.visible + fetches) for _ in range(w.choice([0, 0, 1, 2]) or not fetches)]
     if w.slots and w.chance(0.15):
         fetches.append(w.append([w.value((), "float32")], "inputs.failing_at_first()"))
+    settings = settings._replace(sizes=w.sizes_to_run())
     return Script((*w.declarations, *w.statements), tuple(fetches), settings).without_dead_code()
 
 
@@ -68,7 +69,7 @@ def _attempt(w, family):
 def _add_ops(w, count, favoured=()):
     weights = families.WEIGHTS | science.WEIGHTS
     if w.depth < _MAX_DEPTH:
-        weights |= {_cond: 2, _scan: 4, _while_loop: 1.5, _vmap: 3, _composite: 1}
+        weights |= {_cond: 2, _scan: 4, _while_loop: 1.5, _vmap: 3, _composite: 1, _custom_gradient: 0.5}
     weights.update(favoured)
     while count:
         count -= _attempt(w, w.choices(list(weights), list(weights.values()))[0])
@@ -99,13 +100,18 @@ def _gradient(w):
 def _forward_derivative(w):
     y = w.pick(FLOATS)
     require(leaves := _leaves_of(w, y))
-    x, kind = w.choice(leaves), w.randrange(5)
+    x, kind = w.choice(leaves), w.randrange(7)
     if kind == 0 and 0 < math.prod(y.shape) * math.prod(x.shape) < 5000 and x.ndim + y.ndim <= 6:
         call, shape = f"jacobian, {y}, {x}", y.shape + x.shape
     elif kind == 1 and 0 < math.prod(x.shape) < 30 and x.ndim <= 3:
         call, shape = f"hessian, sg.sum({y} * {y}), {x}", x.shape + x.shape
     elif kind == 2:
         call, shape = f"derivative, {y}, {x}, {w.randint(1, 3)}", y.shape
+    elif kind == 3:
+        call, shape = f"hvp, {y} * {y}, {x}, {w.input(x.shape, x.dtype, 'feed')}", x.shape
+    elif kind == 4 and x.ndim == 2 and x.shape[1] < 10:
+        y = w.let(f"sg.tanh({x} @ {w.input((x.shape[1], 3), x.dtype)}) * sg.sum(sg.sin({x}), 1, keepdims=True)")
+        call, shape = w.choice([(f"laplacian, {y}, {x}", y.shape), (f"jacobian, {y}, {x}, 0", (*y.shape, x.shape[1]))])
     else:
         call, shape = f"jvp, {y}, {x}, {w.input(x.shape, x.dtype, 'feed')}", y.shape
     require(x.dtype == y.dtype)
@@ -221,6 +227,10 @@ def _composite(w):
     w.let(f"sg.composite('fuzzed')(lambda x, y, *, k: {form})({x}, {other}, k={w.randint(1, 3)})")
 
 
+def _custom_gradient(w):
+    w.let(f"sg.custom_vjp(sg.round, lambda xs, ys, gs: [gs[0] * sg.cos(xs[0])])({w.pick(FLOATS)})")
+
+
 # Networks with enough work to be cut into tiles of rows
 
 
@@ -263,6 +273,7 @@ def _perceptron(w):
     rows = w.choice(
         [(w.randint(300, 900),), (w.choice([512, 768, 1024, 2500]),), (w.randint(20, 60), w.randint(9, 16))]
     )
+    rows = tuple(map(w.dynamic, rows))
     if w.chance(0.2):
         return _looked_up(w, rows)
     return _dense(w, w.input((*rows, w.choice([2, 24, 33, 64])), w.float, "feed"), w.randint(2, 3))
@@ -278,7 +289,9 @@ def _looked_up(w, rows):
 
 
 def _convolutional(w):
-    x = w.input((w.randint(5, 19), w.choice([1, 3, 8]), w.randint(10, 14), w.randint(10, 14)), w.float, "feed")
+    batch, height = w.dynamic(w.randint(5, 19)), w.randint(10, 14)
+    height = w.dynamic(height, least=10) if w.chance(0.3) else height
+    x = w.input((batch, w.choice([1, 3, 8]), height, w.randint(10, 14)), w.float, "feed")
     for _ in range(2):
         filters, size = w.choice([8, 12, 16, 17]), w.choice([2, 3, 3])
         weight = _weight(w, filters, x.shape[1], size, size, fan_in=x.shape[1] * size**2)
@@ -288,7 +301,7 @@ def _convolutional(w):
 
 
 def _recurrent(w):
-    batch, width, length = w.randint(20, 70), w.choice([32, 40, 49, 64]), w.randint(6, 12)
+    batch, width, length = w.dynamic(w.randint(20, 70)), w.choice([32, 40, 49, 64]), w.dynamic(w.randint(6, 12))
     xs, weight = w.input((length, batch, width), w.float, "feed"), _weight(w, width, width)
     other = _weight(w, width, width)
 
@@ -303,7 +316,8 @@ def _recurrent(w):
 
 
 def _attending(w):
-    batch, length, heads, width = w.randint(7, 21), w.randint(12, 33), w.randint(1, 3), w.choice([12, 16])
+    batch, length = w.dynamic(w.randint(7, 21)), w.dynamic(w.randint(12, 33))
+    heads, width = w.randint(1, 3), w.choice([12, 16])
     x = w.input((batch, length, heads * width), w.float, "feed")
     split = f"{(batch, length, heads, width)}"
     q, k, v = (

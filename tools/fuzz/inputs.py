@@ -7,6 +7,7 @@ import numpy as np
 
 import staticgraph as sg
 from staticgraph.ir.dtypes import is_float
+from tools.fuzz.sizes import evaluate
 
 _SPECIAL_FLOATS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 0.0, -0.0, 1, -1, 1, 2, 0.5]
 
@@ -39,16 +40,30 @@ def _differentiate(function, *arguments):
     return result[0] if function is sg.jvp else result
 
 
-class Recorded:
-    """With `is_dynamic`, some dims of the feeds are declared to have any size."""
+class Sized:
+    """`symbols` has a size, or a Dim, for each of the script's dynamic dims."""
 
-    def __init__(self, is_dynamic=False):
-        self.is_dynamic, self.has_python_op = is_dynamic, False
-        self.feeds, self.initial, self.bad_feeds = {}, {}, {}
+    def __init__(self, symbols):
+        self.symbols = symbols
+
+    def dim(self, text):
+        return evaluate(text, self.symbols)
+
+
+class Recorded(Sized):
+    """With `is_dynamic`, the script's dynamic dims stay open. If it has none, some of its feeds' dims are opened."""
+
+    def __init__(self, sizes, is_dynamic=False):
+        self.sizes, self.is_dynamic, self.has_python_op = sizes, is_dynamic, False
+        self.initial, self.bad_feeds = {}, {}
+        # An empty feed tells each symbol's size, which the others may hold only in a sum or a product.
+        self.feeds = {name: np.zeros((size, 0), "float32") for name, size in sizes.items()}
+        super().__init__({name: sg.data(name, [name if is_dynamic else sizes[name], 0]).shape[0] for name in sizes})
 
     def feed(self, seed, shape, dtype, *kind, **scale):
-        self.feeds[f"x{seed}"] = contents(seed, shape, dtype, *kind, **scale)
-        if self.is_dynamic:
+        fed = [evaluate(str(size), self.sizes) for size in shape]
+        self.feeds[f"x{seed}"] = contents(seed, fed, dtype, *kind, **scale)
+        if self.is_dynamic and not self.sizes:
             shape = [(size, None, f"n{size}")[(seed + axis) % 3] for axis, size in enumerate(shape)]
         return sg.data(f"x{seed}", shape, dtype)
 
@@ -82,8 +97,9 @@ class Recorded:
         return sg.take(sg.constant([1.0, 2.0, 3.0]), sg.data("index", [], "int64"))
 
 
-class Eager:
-    def __init__(self, state):
+class Eager(Sized):
+    def __init__(self, sizes, state):
+        super().__init__(sizes)
         self.state_arrays, self._names = state, {}
 
     def feed(self, *description, **scale):

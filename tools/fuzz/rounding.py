@@ -14,6 +14,7 @@ import numpy as np
 from staticgraph.executor.interpreter import Interpreter
 from staticgraph.ir.dtypes import is_complex, is_float, is_inexact
 from staticgraph.ops.registry import Kind
+from tools.fuzz import winograd
 
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt"}
 _FUNCTIONS = {
@@ -40,6 +41,11 @@ def _is_short(x):
     return (x * 8 == np.rint(x * 8)) & (np.abs(x) < 2**17)
 
 
+def _are_short(*arrays):
+    """Whether all their elements are. A look at the first few mostly settles it."""
+    return all(_is_short(x.flat[:8]).all() for x in arrays) and all(_is_short(x).all() for x in arrays)
+
+
 def _error_bound(op, operands, result):
     """In units of the dtype's epsilon, for each element."""
     if op.type in _ULPS:
@@ -57,7 +63,7 @@ def _error_bound(op, operands, result):
     if op.type in ("matmul", "scatter"):
         terms = operands[0].shape[-1] if op.type == "matmul" else 1 + operands[1].size / result.size
     total = op.definition.compute(*(np.abs(x) if is_float(x.dtype) else x for x in operands), **op.attrs)
-    if _is_short(result).all() and all(_is_short(x).all() for x in [*operands, total]):
+    if _are_short(result, *operands, total):
         return 0
     # Any order of summing is right. The partial sums' errors add like a random walk, but equal terms round alike:
     # up to terms / 4 in all, which the noise's range and the margin make of terms / 16.
@@ -106,7 +112,8 @@ def perturbed(seed):
         return (_NOISE[start:][:size] if size < _NOISE.size // 2 else np.resize(_NOISE[start:], size)).reshape(shape)
 
     def either_zero(result):
-        return np.where(result == 0, np.copysign(0, draw(result.shape)), result).astype(result.dtype)
+        signs = draw(result.shape)
+        return result if result.all() else np.where(result == 0, np.copysign(0, signs), result).astype(result.dtype)
 
     def moved_as_a_whole(x, ulps=1):
         """A routine's error is relative to its largest element, in what it reads and in what it returns."""
@@ -123,6 +130,10 @@ def perturbed(seed):
         return np.asarray(either_zero(np.where(np.isfinite(shift), x + shift, x).astype(x.dtype)))
 
     def noisy(interpreter, op, operands):
+        if op.type in winograd.OPS and seed < _MAX_SAMPLES:
+            (result,) = evaluate(interpreter, op, operands)
+            bound = winograd.error_bound(op, operands, result)
+            return [np.where(np.isfinite(bound) | (seed % 4 != 1), moved(result, bound), np.nan)]
         if op.definition.kind is Kind.ROUTINE and op.type != "argsort_last" and seed < _MAX_SAMPLES:
             ulps = _SVD_ULPS if op.type == "svd" and operands[0].dtype == "float64" else 1
             return list(map(moved_as_a_whole, evaluate(interpreter, op, [moved_as_a_whole(x, ulps) for x in operands])))
@@ -140,7 +151,8 @@ def perturbed(seed):
             return [_summed_in_order(op, operands[0], result)] if op.type == "sum" else results
         if op.type in _ULPS or op.type in _SUMS or op.type in _PRODUCTS:
             shift = _error_bound(op, operands, result) * limits.eps * draw(result.shape)
-            result = np.where(np.isfinite(shift) & (shift != 0), result + shift, result)
+            is_moved = np.isfinite(shift) & (shift != 0)
+            result = result + shift if is_moved.all() else np.where(is_moved, result + shift, result)
             if seed % 4 == 0 and op.type not in _FUNCTIONS:
                 result = np.where(_may_overflow(op, operands), rng.choice([np.nan, 0, 1, limits.min]), result)
         if op.type in _ANY_ZERO and seed > 2:
@@ -158,6 +170,8 @@ def _distance(a, b):
     if not is_float(a.dtype):
         return np.where(a == b, 0, np.maximum(np.abs(a.astype("float64") - b), 1))
     gap = np.abs(a.astype("float64") - b)
+    if np.isfinite(gap).all() and a.all():
+        return gap
     gap = np.where(a == b, (np.signbit(a) != np.signbit(b)) * 5e-324, np.where(np.isnan(gap), np.inf, gap))
     return np.where(np.isnan(a) & np.isnan(b), 0, gap)
 
@@ -174,7 +188,9 @@ class Reference:
         self.samples += 1
         with perturbed(self.samples):
             arrays = self.run()
-        self.spreads = [np.maximum(s, _distance(a, b)) for s, a, b in zip(self.spreads, arrays, self.arrays)]
+        for spread, got, expected in zip(self.spreads, arrays, self.arrays):
+            if got.tobytes() != expected.tobytes():
+                np.maximum(spread, _distance(got, expected), out=spread)
 
     def first_difference(self, arrays):
         """The number of the first array that rounding cannot explain and how it differs, or None."""
@@ -193,9 +209,12 @@ class Reference:
 
     def _unexplained(self, i, got):
         expected = self.arrays[i]
+        self.counts["elements"] += got.size
+        if got.tobytes() == expected.tobytes():
+            self.counts["identical"] += got.size
+            return np.False_
         distance, size = _distance(got, expected), np.abs(expected.astype("float64"))
         is_far = distance > 0
-        self.counts["elements"] += got.size
         self.counts["identical"] += got.size - int(is_far.sum())
         if is_float(got.dtype):
             limits = np.finfo(got.dtype)

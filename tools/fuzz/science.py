@@ -89,7 +89,10 @@ def spectral(w):
         f"sg.fft.{w.choice(['fft', 'ifft'])}({z}, {length}, {axis - x.ndim}, {w.choice([None, 'ortho'])!r})",
         f"sg.fft.rfft({x}, {length}, {axis})",
         f"sg.fft.irfft({z}, {length or 6}, {axis - x.ndim}) * (1 - 2j)",
-        f"sg.fft.{w.choice(['fftn', 'rfftn'])}({x}, axes={w.axes(x)[:2]})",
+        f"sg.fft.{w.choice(['fftn', 'ifftn', 'rfftn'])}({x}, axes={w.axes(x)[:2]})",
+        *[f"sg.fft.fftshift(sg.fft.{w.choice(['fft2', 'ifft2'])}({z}))"] * (x.ndim > 1),
+        *[f"sg.fft.irfft2(sg.fft.rfft2({x}) * {x}[..., :1], {x.shape[-2:]}) + 0j"] * (x.ndim > 1),
+        f"sg.{w.choice(['log', 'sqrt', 'angle'])}({z} + 0.3j) * (1 + 1j)",
         f"sg.exp(1j * {x}) * sg.conj({z}) / ({x} + 2j)",
         f"sg.cumsum({z} * (0.5 + 1j), -1) @ sg.exp(1j * {_finite(w, w.shaped((x.shape[-1], 3), x.dtype))})",
     ]

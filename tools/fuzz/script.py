@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     variants: tuple[str, ...] = ()
     runs: int = 2
     backend: str = "native"
+    sizes: tuple[dict[str, int], ...] = ({},)  # of the script's dynamic dims, in the order that they are run
 
 
 @dataclass(frozen=True)

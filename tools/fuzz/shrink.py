@@ -22,8 +22,11 @@ def shrink(script, still_fails):
 
 
 def _simpler(script):
-    for field, plain in Settings(runs=1)._asdict().items():
-        yield replace(script, settings=script.settings._replace(**{field: plain}))
+    settings = script.settings
+    for field, plain in Settings(runs=1, sizes=settings.sizes)._asdict().items():
+        yield replace(script, settings=settings._replace(**{field: plain}))
+    for i in range(len(settings.sizes)) if len(settings.sizes) > 1 else ():
+        yield replace(script, settings=settings._replace(sizes=settings.sizes[:i] + settings.sizes[i + 1 :]))
     for i in range(len(script.fetches)):
         yield replace(script, fetches=script.fetches[:i] + script.fetches[i + 1 :])
     values = {value.name: value for value in _values(script.statements)}

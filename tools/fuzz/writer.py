@@ -7,12 +7,16 @@ from contextlib import contextmanager
 import numpy as np
 
 import staticgraph as sg
+from staticgraph.ir.dims import symbol
+from tools.fuzz.inputs import Sized
 from tools.fuzz.script import Statement, Value, names_in
+from tools.fuzz.sizes import Varying, is_fixed
 
 FLOATS, INTS = ("float32", "float64"), ("int32", "int64")
 SMALL_SIZES = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8)
 EDGE_SIZES = (9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 127, 128, 129, 255, 257, 300)
 LONG_SIZES = (1023, 2048, 4096, 4097, 5000, 32768, 33000)
+_SIZES_RUN, _MAX_SYMBOLS = 3, 3
 
 
 class Unsuitable(Exception):
@@ -28,6 +32,23 @@ def broadcasts_to(small, large):
     return len(small) <= len(large) and all(a in (1, b) for a, b in zip(small[::-1], large[::-1]))
 
 
+class _Draft(Sized):
+    """A scratch program with a stand-in for each value, in which a statement is recorded to learn its types."""
+
+    def __init__(self):
+        super().__init__({})
+        self.program, self.names = sg.Program(), {"sg": sg, "np": np, "inputs": self}
+
+    def declare(self, value):
+        with sg.program_guard(self.program):
+            shape = [self.dim(str(size.dim)) if isinstance(size, Varying) else size for size in value.shape]
+            self.names[value.name] = sg.data(value.name, shape, value.dtype)
+
+    def record(self, expression):
+        with sg.program_guard(self.program):
+            return eval(expression, self.names)
+
+
 class Writer(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
@@ -39,7 +60,9 @@ class Writer(random.Random):
         self.visible, self.unread = [], {}
         self.leaves, self.slots = [], []  # what a gradient may be taken for, and what may be updated
         self.depth = self.count = 0
-        self._scratch, self._stand_ins = sg.Program(), {"sg": sg, "np": np}
+        self.has_dynamic_dims, self.symbols = self.chance(0.15), []
+        # The first has the dynamic dims as such, and each of the others a choice of their sizes, the largest first.
+        self.drafts = [_Draft() for _ in range(1 + _SIZES_RUN * self.has_dynamic_dims)]
 
     def chance(self, probability):
         return self.random() < probability
@@ -52,8 +75,9 @@ class Writer(random.Random):
 
     def value(self, shape, dtype):
         value = Value(self.name("v"), tuple(shape), dtype)
-        with sg.program_guard(self._scratch):
-            self._stand_ins[value.name] = sg.data(value.name, value.shape, dtype)
+        for draft in self.drafts:
+            with self._at_every_size():
+                draft.declare(value)
         return value
 
     def append(self, targets, expression, bodies=(), is_list=False):
@@ -65,21 +89,36 @@ class Writer(random.Random):
         return targets if is_list else targets[0]
 
     def let(self, expression, is_shown=True):
-        """Add a statement. Recording it in a scratch program tells the types of its results.
+        """Add a statement.
 
         Results that are not shown are left to the caller: no other statement reads them, and none is fetched.
         """
-        with sg.program_guard(self._scratch):
-            result = eval(expression, self._stand_ins)
-        is_list = isinstance(result, list | tuple)
-        results = result if is_list else [result]
-        require(all(y.size <= max(8 * self.max_size, 4000) and y.ndim <= 6 for y in results))
-        targets = [self.value(y.shape, y.dtype.name) for y in results]
+        with self._at_every_size():
+            recorded = [draft.record(expression) for draft in self.drafts]
+        is_list = isinstance(recorded[0], list | tuple)
+        results, *sized = recorded if is_list else [[result] for result in recorded]
+        shapes = [tuple(self._writable(size) for size in y.shape) for y in results]
+        for draft, others in zip(self.drafts[1:], sized):  # as `x[0, 9:]` may not be, at a smaller size
+            require([tuple(draft.dim(str(n)) for n in y.shape) for y in results] == [y.shape for y in others])
+        require(all(math.prod(shape) <= max(8 * self.max_size, 4000) and len(shape) <= 6 for shape in shapes))
+        targets = [self.value(shape, y.dtype.name) for shape, y in zip(shapes, results)]
         appended = self.append(targets, expression, is_list=is_list)
         for target in () if is_shown else targets:
             self.visible.remove(target)
             del self.unread[target.name]
         return appended
+
+    @contextmanager
+    def _at_every_size(self):
+        """A family looks only at a dim's largest size, so what it writes may not suit the others."""
+        try:
+            yield
+        except sg.Error:
+            require(not self.symbols)
+            raise
+
+    def _writable(self, size):
+        return size if isinstance(size, int) else Varying(size, self.drafts[1].dim(str(size)))
 
     @contextmanager
     def nested(self, parameters):
@@ -101,7 +140,26 @@ class Writer(random.Random):
         if self.has_empty_dims and self.chance(0.2):
             return 0
         sizes = self.choices([SMALL_SIZES, EDGE_SIZES, LONG_SIZES], [5, 2 if self.max_size < 1000 else 8, 1])[0]
-        return self.choice([n for n in sizes if n <= most] or [n for n in SMALL_SIZES if n <= max(most, 1)])
+        size = self.choice([n for n in sizes if n <= most] or [n for n in SMALL_SIZES if n <= max(most, 1)])
+        if (known := [n for n in self.symbols if n <= most]) and self.chance(0.15):
+            return self.choice(known)
+        return self.dynamic(size) if size > 2 and self.chance(0.4 if self.symbols else 0.8) else size
+
+    def dynamic(self, largest, least=1):
+        """A new dynamic dim, if the script may have one more, and otherwise its largest size."""
+        if not self.has_dynamic_dims or len(self.symbols) == _MAX_SYMBOLS:
+            return largest
+        name, least = f"n{len(self.symbols)}", 0 if self.has_empty_dims else least
+        small = [n for n in (0, *SMALL_SIZES, *EDGE_SIZES) if least <= n <= largest] or [least]
+        sizes = [symbol(name), largest, self.randint(least, largest), self.choice(small)]
+        for draft, size in zip(self.drafts, sizes, strict=True):
+            draft.symbols[name] = size
+        self.symbols.append(Varying(sizes[0], largest))
+        return self.symbols[-1]
+
+    def sizes_to_run(self):
+        choices = [draft.symbols for draft in self.drafts[1:]]
+        return tuple(self.sample(choices, len(choices))) if self.symbols else ({},)
 
     def shape(self, rank=None):
         shape = []
@@ -115,6 +173,7 @@ class Writer(random.Random):
 
     def input(self, shape, dtype, kind=None, scale=1, contents=None):
         kind = kind or self.choices(["feed", "state", "constant"], [6, 3, 1])[0]
+        kind = kind if is_fixed(shape) else "feed"
         value, scaled = self.value(shape, dtype), f", scale={scale:.3g}" * (scale != 1)
         expression = f"inputs.{kind}({self.count}, {value.shape}, {dtype!r}, {contents or self.contents!r}{scaled})"
         self.declarations.append(Statement((value,), expression))
