@@ -51,6 +51,7 @@ def main():
     for module in ("scipy.special", "llvmlite.binding", "staticgraph.executor.native.backend", "staticgraph.io"):
         importlib.import_module(module)  # once, and not in each child
     gc.freeze()
+    gc.set_threshold(100_000)  # programs are cycles, and most of what is made
     run, progress = Isolated(options.timeout), Progress.load(options.progress, options.first)
     deadline = time.monotonic() + options.seconds
     while progress.done < options.count and (started := time.monotonic()) < deadline:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -148,9 +149,19 @@ def _runnable(target):
     return target
 
 
+_verified = weakref.WeakKeyDictionary()
+
+
+def _verify_if_changed(name, step):
+    """Most passes find nothing to do in a small program."""
+    if _verified.get(step) != step.version:
+        verify_stage(name, step)
+        _verified[step] = step.version
+
+
 # Small programs then take the paths that only large ones do, at a fraction of the cost.
 SPLITTING_EVERYTHING = Tuning(
-    after_pass=verify_stage,
+    after_pass=_verify_if_changed,
     lookup_cost=0,
     min_rematerialized_bytes=1,
     min_in_place_size=1,
@@ -171,7 +182,7 @@ SPLITTING_EVERYTHING = Tuning(
 
 def _compiled(cases, settings, counts):
     """What the back end gives for each case. Where it can, one program with dynamic dims serves them all."""
-    first, verifying = cases[0], Tuning(after_pass=verify_stage)
+    first, verifying = cases[0], Tuning(after_pass=_verify_if_changed)
     if settings.backend != "native":
         return [case.observe(sg.Executor(settings.backend, tuning=verifying)) for case in cases]
     dynamic = first.dynamic if first.sizes or "dynamic" in settings.variants else None

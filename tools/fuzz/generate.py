@@ -9,6 +9,7 @@ from tools.fuzz.writer import FLOATS, Unsuitable, Writer, require
 
 TARGETS = ("host", "avx2", "sse2")
 _MAX_DEPTH = 3
+_LONG_SCAN = 1001  # steps: enough to be interruptible
 
 
 def generate(seed):
@@ -183,7 +184,7 @@ def _scan(w):
         xs = [w.pick(rank=1, where=lambda x: x.shape[0] <= (4 if w.depth else 17))]
         length = xs[0].shape[0]
     elif not w.depth and w.max_size < 100 and w.chance(0.15):
-        length = 1001  # long enough to be interruptible
+        length = _LONG_SCAN
     if w.chance(0.4):
         xs.append(w.shaped((length, *carry[0].shape), carry[0].dtype))
 
@@ -191,7 +192,7 @@ def _scan(w):
         following = [w.like(x) for x in inner]
         return following, [w.choice([*inner, *rows, *following, w.pick()]) for _ in range(w.randint(0, 2))]
 
-    _write_scan(w, carry, xs, length, step)
+    _write_scan(w, carry, xs, length, step, count=0 if length == _LONG_SCAN else None)
 
 
 def _while_loop(w):

@@ -49,9 +49,9 @@ def _machine(target: Target) -> Iterator[Any]:
     try:
         machine = idle.pop()
     except IndexError:
-        linking = SYSTEM.linking
+        linking, effort = SYSTEM.linking, 0 if target.is_sanitized else 2  # its time goes into the checks anyway
         machine = _llvm_target(target.triple).create_target_machine(
-            cpu=target.cpu, features=target.features, opt=2, reloc=linking.relocation, codemodel=linking.code_model
+            cpu=target.cpu, features=target.features, opt=effort, reloc=linking.relocation, codemodel=linking.code_model
         )
     yield machine
     idle.append(machine)

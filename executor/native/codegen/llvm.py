@@ -175,7 +175,9 @@ class Val:
                 return self
             index = self.fn.const(I64, index)
         lanes = max(self.type.lanes, index.type.lanes)
-        return self.fn.emit(PTR.times(lanes), f"getelementptr {element.element}, {self}, {index}")
+        moved = self.fn.emit(PTR.times(lanes), f"getelementptr {element.element}, {self}, {index}")
+        self.fn.bases[moved.ref] = self.fn.bases.get(self.ref, self.ref)
+        return moved
 
 
 Operand = Val | int | float
@@ -206,6 +208,7 @@ class Function:
         self._globals: dict[str, None] = {}
         self._allocas: list[str] = []
         self._lines: list[str] = []
+        self.bases: dict[str, str] = {}  # for each pointer that `offset` made, the one that it started from
         self._count = 0
 
     def text(self) -> str:

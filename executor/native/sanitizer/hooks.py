@@ -7,7 +7,6 @@ also has a shadow, which says for each byte which value was last written there.
 from __future__ import annotations
 
 import functools
-import re
 
 import numpy as np
 
@@ -22,8 +21,6 @@ READ, WRITE = 1, 2
 NO_FAULT, READ_OUTSIDE, WRITE_OUTSIDE, READ_UNWRITTEN = range(4)
 MAX_RANGES = 1024
 
-_DERIVED = re.compile(r"getelementptr \S+, (?:ptr|<\d+ x ptr>) ([%@]\w+),")
-
 
 @functools.cache
 def table() -> np.ndarray:
@@ -33,14 +30,7 @@ def table() -> np.ndarray:
 
 def _is_kernels_own(pointer: Val) -> bool:
     """Whether it points into the function's stack, its constants or its list of arguments."""
-    ref = pointer.ref
-    for line in reversed(pointer.fn._lines):
-        if not ref.startswith("%v"):
-            break
-        if line.startswith(f"{ref} = "):
-            if (derived := _DERIVED.search(line)) is None:
-                return False
-            ref = derived[1]
+    ref = pointer.fn.bases.get(pointer.ref, pointer.ref)
     return ref == "%p0" or ref.startswith(("%s", "@"))
 
 
