@@ -34,7 +34,7 @@ erfc = unary(
 erfinv = unary(
     "erfinv",
     "The inverse of `erf`.",
-    lambda x: scipy_special().erfinv(x),
+    lambda x: np.copysign(scipy_special().erfinv(x), x),  # SciPy drops the sign of a zero
     lambda g, y, x: g * (math.sqrt(math.pi) / 2 * exp(y * y)),
     PASSES_ON,
 )

@@ -245,7 +245,6 @@ def test_a_cache_that_others_can_write_or_that_is_no_folder_is_not_used(tmp_path
 def test_the_cache_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setenv("STATICGRAPH_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(disk_cache, "MAX_BYTES", 20_000)
-    monkeypatch.setattr(disk_cache, "_WRITES_BETWEEN_TRIMS", 5)
     for i in range(100):
         disk_cache.write(str(i), bytes(1000))
     assert 10 < len(list((tmp_path / "kernels").iterdir())) <= 25

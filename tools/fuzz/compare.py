@@ -14,7 +14,7 @@ import staticgraph as sg
 from staticgraph.executor.numpy_backend import NumpyBackend
 from staticgraph.passes.pipeline import verify_stage
 from staticgraph.passes.tuning import MatmulTuning, Tuning
-from tools.fuzz import winograd
+from tools.fuzz import convolution
 from tools.fuzz.inputs import Eager, Recorded
 from tools.fuzz.rounding import Reference
 from tools.fuzz.script import Settings
@@ -210,12 +210,12 @@ def _compiled(cases, settings, counts):
     return seen
 
 
-def _reference(case, uses_winograd):
-    """The interpreter keeps whole the convolutions that went by Winograd's method, which has its own error."""
+def _reference(case, kinds):
+    """The interpreter keeps whole the convolutions that these kinds of kernel may have taken, to model their errors."""
     interpreter = sg.Executor("numpy")
 
     def claims(backend, definition, operands, attrs):
-        return uses_winograd and winograd.applies(definition.name, operands, attrs)
+        return convolution.may_have_kernel(definition.name, operands, attrs, kinds)
 
     with mock.patch.object(NumpyBackend, "claims", claims):
         return Reference(lambda: case.observe(interpreter))
@@ -235,7 +235,7 @@ def check(build, settings):
     cases = [_Case(build, settings.runs, sizes) for sizes in settings.sizes]
     counts = Counter([settings.backend, *(f"op {op_type}" for op_type in cases[0].op_types)])
     for case, seen in zip(cases, _compiled(cases, settings, counts)):
-        reference = _reference(case, "with winograd" in counts)
+        reference = _reference(case, [name.removeprefix("with ") for name in counts])
         _compare(settings.backend, case, reference, seen)
         for way in settings.variants if case is cases[0] else ():
             with suppress(_Inapplicable):

@@ -328,7 +328,7 @@ def creation(w):
         f"sg.randint(-3, 9, {x.shape})",
         f"sg.dropout(sg.cast({x}, {dtype!r}), 0.25)",
         f"sg.permutation({x}, {w.axis(x)})",
-        f"sg.gamma({x.shape}, {w.choice([0.5, 3])}, dtype={dtype!r})",
+        *[f"sg.gamma({x.shape}, {w.choice([0.5, 3])}, dtype={dtype!r})"] * (math.prod(x.shape) < 5000),
         f"sg.categorical(sg.linspace(-1, 1, 5), {x.shape})",
         f"sg.where(sg.train_mode(), sg.fft.fftfreq({x.shape[-1] or 1}), 2)",
     ]

@@ -11,10 +11,10 @@ from unittest import mock
 
 import numpy as np
 
-from staticgraph.executor.interpreter import Interpreter
+from staticgraph.executor.interpreter import Interpreter, compute
 from staticgraph.ir.dtypes import is_complex, is_float, is_inexact
 from staticgraph.ops.registry import Kind
-from tools.fuzz import winograd
+from tools.fuzz import convolution
 
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt"}
 _FUNCTIONS = {
@@ -23,9 +23,9 @@ _FUNCTIONS = {
     *"arcsinh arccosh arctanh log10 hypot erfc erfinv ndtr log_ndtr inverse_mills lgamma polygamma".split(),
 }
 _ULPS = {**dict.fromkeys(_ARITHMETIC, 1), **dict.fromkeys(_FUNCTIONS, 4), "bessel_i": 16}
-_SUMS = {"sum", "cumsum", "matmul", "scatter"}
+_SUMS = {"sum", "cumsum", "matmul", "scatter", *convolution.OPS}
 _PRODUCTS = {"prod", "cumprod"}
-_ANY_ZERO = {"sum", "matmul", "scatter", "max", "min", "maximum", "minimum"}  # whose zeros may have either sign
+_ANY_ZERO = _SUMS - {"cumsum"} | {"max", "min", "maximum", "minimum"}  # whose zeros may have either sign
 _SCALING_FIRST = {"ndtr", "log_ndtr", "inverse_mills"}  # SciPy rounds x / sqrt(2), which a tail magnifies
 _SATURATING = {"tanh", "sigmoid", "erf"}  # which may reach 1 a little early, and never pass it
 _MAX_FLOAT32_TERMS = 256  # a longer sum must not lose more than one of this length
@@ -62,7 +62,9 @@ def _error_bound(op, operands, result):
         return 0
     if op.type in ("matmul", "scatter"):
         terms = operands[0].shape[-1] if op.type == "matmul" else 1 + operands[1].size / result.size
-    total = op.definition.compute(*(np.abs(x) if is_float(x.dtype) else x for x in operands), **op.attrs)
+    elif op.type in convolution.OPS:
+        terms = convolution.term_count(op, operands, result)
+    (total,) = compute(op, [np.abs(x) if is_float(x.dtype) else x for x in operands])
     if _are_short(result, *operands, total):
         return 0
     # Any order of summing is right. The partial sums' errors add like a random walk, but equal terms round alike:
@@ -85,7 +87,7 @@ def _may_overflow(op, operands):
     sizes = [np.where(np.isfinite(x), np.abs(x), 0).astype(x.dtype) if is_float(x.dtype) else x for x in operands]
     if op.type in _PRODUCTS:
         sizes = [np.maximum(sizes[0], 1 / np.where(sizes[0] == 0, 1, sizes[0]))]
-    return np.isinf(op.definition.compute(*sizes, **op.attrs))
+    return np.isinf(compute(op, sizes)[0])
 
 
 def _summed_in_order(op, x, result):
@@ -129,11 +131,13 @@ def perturbed(seed):
         shift = bound * np.finfo(x.dtype).eps * draw(x.shape)
         return np.asarray(either_zero(np.where(np.isfinite(shift), x + shift, x).astype(x.dtype)))
 
+    def as_by_a_kernel(op, operands, result):
+        bound = convolution.winograd_error(op, operands, result)
+        if seed % 4 == 1:
+            return np.where(np.isfinite(bound), moved(result, bound), np.nan)
+        return np.where(convolution.meets_padding(op, operands), 0, result) if seed % 4 == 3 else moved(result, bound)
+
     def noisy(interpreter, op, operands):
-        if op.type in winograd.OPS and seed < _MAX_SAMPLES:
-            (result,) = evaluate(interpreter, op, operands)
-            bound = winograd.error_bound(op, operands, result)
-            return [np.where(np.isfinite(bound) | (seed % 4 != 1), moved(result, bound), np.nan)]
         if op.definition.kind is Kind.ROUTINE and op.type != "argsort_last" and seed < _MAX_SAMPLES:
             ulps = _SVD_ULPS if op.type == "svd" and operands[0].dtype == "float64" else 1
             return list(map(moved_as_a_whole, evaluate(interpreter, op, [moved_as_a_whole(x, ulps) for x in operands])))
@@ -155,6 +159,8 @@ def perturbed(seed):
             result = result + shift if is_moved.all() else np.where(is_moved, result + shift, result)
             if seed % 4 == 0 and op.type not in _FUNCTIONS:
                 result = np.where(_may_overflow(op, operands), rng.choice([np.nan, 0, 1, limits.min]), result)
+        if op.type in convolution.OPS:
+            result = as_by_a_kernel(op, operands, result.astype(limits.dtype))
         if op.type in _ANY_ZERO and seed > 2:
             result = either_zero(result)
         if op.type in _SATURATING:

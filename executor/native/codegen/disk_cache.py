@@ -12,10 +12,9 @@ from pathlib import Path
 from staticgraph.executor.system import SYSTEM
 
 MAX_BYTES = 256 << 20
-_WRITES_BETWEEN_TRIMS = 500
+_TRIMS_PER_FILL = 32  # each looks at every file
 _DIGEST_BYTES = 32
 _SUFFIX = ".kernel"
-_writes = 0
 
 
 def _folder() -> Path | None:
@@ -50,16 +49,16 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, code: bytes) -> None:
-    global _writes
     folder = _folder()
     if folder is None:
         return
     partial = folder / f"{name}.{os.getpid()}.{threading.get_ident()}{_SUFFIX}"
+    seal = _seal(name, code)
     try:
-        if _writes % _WRITES_BETWEEN_TRIMS == 0:
+        # The seal serves as a random number, so processes need no common count, and a short one rarely pays.
+        if int.from_bytes(seal[:8]) % MAX_BYTES < _TRIMS_PER_FILL * len(code):
             _trim(folder)
-        _writes += 1
-        partial.write_bytes(_seal(name, code) + code)
+        partial.write_bytes(seal + code)
         partial.replace(folder / (name + _SUFFIX))
     except OSError:
         with contextlib.suppress(OSError):

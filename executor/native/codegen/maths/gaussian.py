@@ -56,7 +56,7 @@ def log_ndtr(x: Val) -> Val:
     rest = 1 - tail
     lost = ((1 - rest) - tail) * (1 + tail)  # what rounding `rest` takes from its logarithm
     result = log((x < 0).select(factor, rest)) + (x < 0).select(x * -0.5 * x, lost)
-    return magnitude(x).eq(math.inf).select((x < 0).select(x, -0.0), result)
+    return x.eq(-math.inf).select(x, (x.eq(math.inf) | result.eq(0)).select(-0.0, result))
 
 
 def inverse_mills(x: Val) -> Val:
