@@ -184,6 +184,15 @@ def linear_algebra(x):
     return torch.linalg.solve(torch.linalg.cholesky(gram), x) * gram.logdet()
 
 
+def smooth_at_zero(x):
+    zeros = x - x.detach()
+    return F.elu(zeros) + F.selu(zeros) + torch.sinc(zeros) + F.linear(x[None], x[0], x[1, 1]).T
+
+
+def a_bound_from_a_tensor(x):
+    return x * (torch.randint(5, (x[0, 0] * 0 + 100).long().item(), (3, 4)) >= 5)
+
+
 def narrow_integers(x):
     return x * ((x.abs() * 40).to(torch.uint8) * 9 - 200)
 
@@ -195,7 +204,7 @@ def narrow_integers(x):
         write_with_masks_and_indices, change_a_shape_in_place, custom_gradients, checkpoints, narrow_integers,
         use_a_tensor_again_after_no_grad, a_number_from_a_tensor,
         *(pytest.param(function, marks=pytest.mark.slow) for function in (branch, loop)),
-        complex_numbers, linear_algebra,
+        complex_numbers, linear_algebra, smooth_at_zero, a_bound_from_a_tensor,
     ],
 )  # fmt: skip
 def test_a_function_and_its_gradient(function):

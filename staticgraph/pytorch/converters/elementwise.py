@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -111,7 +112,19 @@ def _hardtanh(x: Any, low: float = 0, high: float = 6) -> Any:
 converts("gelu")(lambda x, *, approximate: ops.gelu(x, approximate == "tanh"))
 converts("leaky_relu")(lambda x, slope: ops.leaky_relu(x, slope))
 converts("softplus")(lambda x, beta, threshold: ops.softplus(x, beta, threshold))
-converts("elu")(lambda x, alpha, scale, gain: scale * ops.where(x > 0, x, alpha * ops.elu(ops.minimum(x, 0) * gain)))
+
+
+@converts("elu")
+def _elu(x: Any, alpha: float, scale: float, gain: float) -> Any:
+    return scale * ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x) * gain))
+
+
+@converts("sinc")
+def _sinc(x: Any, *, result: Spec) -> Any:
+    """PyTorch's decomposition has a NaN gradient at 0."""
+    angle = as_value(x, result.dtype) * math.pi
+    safe = ops.where(angle == 0, 1, angle)
+    return ops.where(angle == 0, 1 - angle * angle / 6, ops.sin(safe) / safe)
 
 
 def _filled(value: Any, result: Spec) -> Any:
@@ -140,13 +153,10 @@ converts("rand rand_like")(lambda *_, dtype, result: ops.uniform(result.shape, d
 converts("randn randn_like")(lambda *_, dtype, result: ops.normal(result.shape, dtype=result.dtype))
 converts("uniform uniform_")(lambda x, low, high: ops.uniform(x.shape, low, high, x.dtype))
 converts("normal_ normal_functional")(lambda x, mean, std: ops.normal(x.shape, mean, std, x.dtype))
-
-
-@converts("randint.default randint.low randint_like.default randint_like.low_dtype")
-def _randint(*args: Any, dtype: Any, result: Spec) -> Any:
-    bounds = [item for item in args if not isinstance(item, list) and not hasattr(item, "shape")]
-    low, high = [0, *bounds][-2:]
-    return ops.randint(low, high, result.shape)
+converts("randint.default")(lambda high, size, *, dtype, result: ops.randint(0, high, result.shape))
+converts("randint.low")(lambda low, high, size, *, dtype, result: ops.randint(low, high, result.shape))
+converts("randint_like.default")(lambda x, high, *, dtype: ops.randint(0, high, x.shape))
+converts("randint_like.low_dtype")(lambda x, low, high, *, dtype: ops.randint(low, high, x.shape))
 
 
 @converts("bernoulli bernoulli_")

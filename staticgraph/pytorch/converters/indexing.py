@@ -36,7 +36,8 @@ def _has_fixed_shapes(x: Any, indices: Sequence[Any], value: Any, accumulate: bo
     if not any(map(_is_mask, given)):
         return True
     after = x.ndim - next(i for i, index in enumerate(indices) if index is not None) - given[0].ndim
-    return len(given) == 1 and all(isinstance(n, int) and n == 1 for n in value.shape[: max(value.ndim - after, 0)])
+    is_one_value = all(isinstance(n, int) and n == 1 for n in value.shape[: max(value.ndim - after, 0)])
+    return len(given) == 1 and str(given[0].dtype) == "torch.bool" and is_one_value  # uint8 would arrive as indices
 
 
 @converts("index_put _unsafe_index_put", when=_has_fixed_shapes)

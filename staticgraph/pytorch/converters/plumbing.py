@@ -9,6 +9,7 @@ from typing import Any
 from staticgraph import ops
 from staticgraph.autodiff import custom_vjp
 from staticgraph.ir.value import Spec
+from staticgraph.ops.creation import or_zeros
 from staticgraph.ops.gathering import REQUIRE
 from staticgraph.ops.views import inverse_permutation
 from staticgraph.pytorch.converters.shapes import with_gradient_of
@@ -68,8 +69,7 @@ def _custom_gradient(values: list[Any], inputs: list[Any], saved: list[Any], rul
     """`values`, with `rule(*cotangents, *values, *saved)` as their gradient for `inputs`."""
 
     def backward(operands: Sequence[Any], outputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        dense = [ops.zeros_like(y) if g is None else g for y, g in zip(outputs, cotangents)]
-        grads = rule(*dense, *outputs, *operands[len(values) + len(inputs) :])
+        grads = rule(*or_zeros(cotangents, outputs), *outputs, *operands[len(values) + len(inputs) :])
         return [*[None] * len(values), *grads, *[None] * len(saved)]
 
     count = len(values)

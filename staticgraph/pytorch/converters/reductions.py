@@ -63,7 +63,13 @@ def _along_axis(function: Callable[..., Any]) -> Callable[..., Any]:
 converts("softmax _softmax")(_along_axis(ops.softmax))
 converts("log_softmax _log_softmax")(_along_axis(ops.log_softmax))
 converts("matmul mm bmm mv dot")(lambda a, b: ops.matmul(a, b))
-converts("linear")(lambda x, weight, bias: ops.linear(x, weight.T, bias) if weight.ndim == 2 else x @ weight)
+
+
+@converts("linear")
+def _linear(x: Any, weight: Any, bias: Any) -> Any:
+    if weight.ndim == 2:
+        return ops.linear(x, weight.T, bias)
+    return x @ weight if bias is None else x @ weight + bias
 
 
 @converts("einsum")

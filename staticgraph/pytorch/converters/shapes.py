@@ -9,6 +9,7 @@ from typing import Any
 from staticgraph import ops
 from staticgraph.ir import dims
 from staticgraph.ir.value import Spec
+from staticgraph.ops.convolution import PADDING_MODES
 from staticgraph.ops.creation import iota_along
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.views import slice_axis
@@ -119,9 +120,6 @@ def _diagonal_scatter(x: Any, part: Any, offset: int, first: int, second: int) -
     return ops.index_put(x.reshape([x.size]), (positions,), part)
 
 
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-
-
 @converts("pad")
 def _pad(x: Any, widths: Sequence[Any], mode: str, value: Any) -> Any:
     """PyTorch lists the last axis first, and a negative width cuts."""
@@ -137,7 +135,7 @@ def _pad(x: Any, widths: Sequence[Any], mode: str, value: Any) -> Any:
 
     if mode == "circular":
         return ops.pad(cut(x), grown, "wrap")
-    return cut(ops.pad(x, grown, _PAD_MODES[mode], 0 if value is None else value) if x.ndim else x)
+    return cut(ops.pad(x, grown, PADDING_MODES.get(mode, mode), 0 if value is None else value) if x.ndim else x)
 
 
 converts("constant_pad_nd")(lambda x, widths, value: _pad(x, widths, "constant", value))
