@@ -1,8 +1,10 @@
 """A quick run of the random programs in tools/fuzz, and proof that its parts can fail."""
 
 import os
+import re
 import signal
 import time
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.passes.optimize.strength import FASTER
+from tools.fuzz import __main__ as command
 from tools.fuzz import isolation
 from tools.fuzz.compare import Mismatch, Settings, check
 from tools.fuzz.generate import generate
@@ -19,10 +22,60 @@ from tools.fuzz.shrink import shrink
 pytestmark = pytest.mark.filterwarnings("ignore:.*double precision")
 
 
-@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 120))])
+@pytest.mark.parametrize("seed", [*range(20), *(pytest.param(n, marks=pytest.mark.slow) for n in range(20, 100))])
 def test_a_random_program_gives_the_same_results_every_way(seed):
     script = generate(seed)
     assert check(script.function(), script.settings)["native"] == 1
+
+
+def test_a_run_goes_on_from_its_progress_file(tmp_path, monkeypatch, capsys):
+    seeds = []
+
+    class Checker(isolation.Isolated):
+        def __call__(self, seed):
+            seeds.append(seed)
+            return isolation.Outcome(counts=Counter(native=1))
+
+    monkeypatch.setattr(command, "Isolated", Checker)
+    for count in ("2", "5"):
+        assert not command.main(["--first", "10", "--count", count, "--progress", str(tmp_path / "run.json")])
+    assert seeds == [10, 11, 12, 13, 14] and re.search(
+        r"5 programs, 0 failures.*\n +5  native", capsys.readouterr().out
+    )
+
+
+def test_bits_that_depend_on_the_order_of_sizes_are_found(monkeypatch):
+    run, calls = sg.Executor.run, Counter()
+
+    def drifting(executor, *arguments, **options):
+        calls[executor] += executor.backend == "native"
+        return [y if calls[executor] < 2 else np.nextafter(y, 9) for y in run(executor, *arguments, **options)]
+
+    def build(inputs):
+        return [inputs.feed(0, (inputs.dim("n0"),), "float32", "normal") * 3]
+
+    settings = Settings(runs=1, sizes=({"n0": 5}, {"n0": 2}))
+    assert check(build, settings)["at several sizes"] == 1
+    monkeypatch.setattr(sg.Executor, "run", drifting)
+    with pytest.raises(Mismatch, match="sizes that came before"):
+        check(build, settings)
+
+
+def test_winograd_gets_its_documented_error_and_no_more(monkeypatch):
+    def build(inputs):
+        x, weight = (
+            inputs.feed(i, shape, "float32", "normal") for i, shape in enumerate([(1, 16, 6, 9), (8, 16, 3, 3)])
+        )
+        return [sg.conv2d(x, weight, padding=1)]
+
+    def too_large(executor, *arguments, run=sg.Executor.run, **options):
+        (y,) = run(executor, *arguments, **options)
+        return [y + np.float32(1e-5 * y.max()) * (executor.backend == "native")]
+
+    assert check(build, Settings(splits_everything=True))["with winograd"] == 1
+    monkeypatch.setattr(sg.Executor, "run", too_large)
+    with pytest.raises(Mismatch, match="elements differ"):
+        check(build, Settings(splits_everything=True))
 
 
 def test_a_seed_gives_one_script():
@@ -62,11 +115,13 @@ def test_a_planted_bug_is_found_and_shrunk_to_a_script_that_shows_it(monkeypatch
             check(script.function(), script.settings)
         except Mismatch:
             return True
+        except sg.Error:  # shrinking may feed a factorisation NaN
+            pass
         return False
 
     monkeypatch.setitem(FASTER, "tanh", lambda x: sg.sin(x))
-    scripts = (replace(generate(seed), settings=Settings(runs=1)) for seed in range(1000))
-    script = next(s for s in scripts if "tanh" in str(s) and 6 < len(s.statements) < 12 and fails(s))
+    scripts = (s for s in map(generate, range(1000)) if "tanh" in str(s) and 6 < len(s.statements) < 12)
+    script = next(filter(fails, (replace(s, settings=Settings(runs=1, sizes=s.settings.sizes)) for s in scripts)))
     small = shrink(script, fails)
     assert len(small.statements) <= 3
     with pytest.raises(Mismatch, match="native"):

@@ -15,7 +15,7 @@ from tools.fuzz.progress import Progress
 from tools.fuzz.shrink import shrink
 
 
-def _options():
+def _options(arguments):
     parser = argparse.ArgumentParser(prog="python -m tools.fuzz", description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000)
@@ -26,7 +26,7 @@ def _options():
     parser.add_argument("--stop", action="store_true", help="stop at the first failure")
     parser.add_argument("--progress", type=Path, help="a file that keeps the results; the same command goes on from it")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
 def _save(seed, outcome, run, options):
@@ -45,13 +45,16 @@ def _save(seed, outcome, run, options):
     (options.out / f"seed_{seed}.py").write_text(comment + str(script), "utf-8")
 
 
-def main():
-    options = _options()
+def _set_up_process():
     warnings.filterwarnings("ignore", ".*double precision")  # scripts mix dtypes on purpose
     for module in ("scipy.special", "llvmlite.binding", "staticgraph.executor.native.backend", "staticgraph.io"):
         importlib.import_module(module)  # once, and not in each child
     gc.freeze()
     gc.set_threshold(100_000)  # programs are cycles, and most of what is made
+
+
+def main(arguments=None):
+    options = _options(arguments)
     run, progress = Isolated(options.timeout), Progress.load(options.progress, options.first)
     deadline = time.monotonic() + options.seconds
     while progress.done < options.count and (started := time.monotonic()) < deadline:
@@ -82,4 +85,5 @@ def main():
 
 
 if __name__ == "__main__":
+    _set_up_process()
     sys.exit(main())

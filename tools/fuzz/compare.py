@@ -162,11 +162,11 @@ def _verify_if_changed(name, step):
 # Small programs then take the paths that only large ones do, at a fraction of the cost.
 SPLITTING_EVERYTHING = Tuning(
     after_pass=_verify_if_changed,
-    lookup_cost=0,
     min_rematerialized_bytes=1,
     min_in_place_size=1,
     always_tiles=True,
     min_work_per_thread=1,
+    min_writes_per_thread=1,
     uncached_bytes=64,
     min_reordered_size=16,
     min_blocked_size=1,
@@ -176,7 +176,7 @@ SPLITTING_EVERYTHING = Tuning(
     min_prompt_update_bytes=1,
     min_attention_keys=2,
     min_winograd_gain=0,
-    matmul=MatmulTuning(min_share=16, max_cutting_cost=1),
+    matmul=MatmulTuning(min_share=16, max_cutting_cost=1, min_part_depth=3),
 )
 
 
