@@ -5,7 +5,6 @@ import re
 import signal
 import time
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +16,9 @@ from tools.fuzz import isolation
 from tools.fuzz.compare import Mismatch, Settings, check
 from tools.fuzz.generate import generate
 from tools.fuzz.rounding import Reference
+from tools.fuzz.script import Script
 from tools.fuzz.shrink import shrink
+from tools.fuzz.writer import Writer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*double precision")
 
@@ -115,13 +116,14 @@ def test_a_planted_bug_is_found_and_shrunk_to_a_script_that_shows_it(monkeypatch
             check(script.function(), script.settings)
         except Mismatch:
             return True
-        except sg.Error:  # shrinking may feed a factorisation NaN
-            pass
         return False
 
     monkeypatch.setitem(FASTER, "tanh", lambda x: sg.sin(x))
-    scripts = (s for s in map(generate, range(1000)) if "tanh" in str(s) and 6 < len(s.statements) < 12)
-    script = next(filter(fails, (replace(s, settings=Settings(runs=1, sizes=s.settings.sizes)) for s in scripts)))
+    w = Writer(0)
+    x = w.input((3, 4), "float32", "feed")
+    for form in ["{} * 2", "sg.cos({})", "sg.tanh({})", "{}.T", "sg.cumsum({}, 0)", "{} + 1"]:
+        x = w.let(form.format(x))
+    script = Script((*w.declarations, *w.statements), (x,), Settings(threads=2))
     small = shrink(script, fails)
     assert len(small.statements) <= 3
     with pytest.raises(Mismatch, match="native"):
