@@ -17,6 +17,7 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m tools.bench
+	$(BIN)/python -m tools.bench.real
 
 # One marker file per extra, so each is installed once.
 $(VENV)/.%: pyproject.toml | $(BIN)/python

@@ -21,7 +21,6 @@ from staticgraph.passes.lower.step import Options, Step
 from staticgraph.passes.optimize.broadcasts import delay_broadcasts
 from staticgraph.passes.optimize.dead_code import eliminate_dead_code
 from staticgraph.passes.optimize.in_place import accumulate_in_place
-from staticgraph.passes.optimize.lookups import add_equal_ids_first, multiply_tables_first
 from staticgraph.passes.optimize.loops import hoist_product_sums
 from staticgraph.passes.optimize.memory_order import sink_transposes
 from staticgraph.passes.optimize.padding import share_padding
@@ -58,7 +57,6 @@ PIPELINE = (
     Pass("lazy_broadcasts", lambda options: delay_broadcasts),
     Pass("legalize", lambda options: legalize, is_required=True),
     Pass("memory_order", lambda options: sink_transposes),
-    Pass("lookups", lambda options: multiply_tables_first(options.tuning)),
     Pass("algebra", lambda options: applying(FASTER)),
     Pass("constant_folding", lambda options: fold_constants),
     Pass("licm", lambda options: hoist_invariants),
@@ -67,7 +65,6 @@ PIPELINE = (
     Pass("pruned_transforms", run=lambda step: prune_transforms(step.block)),
     Pass("loop_products", run=lambda step: hoist_product_sums(step.block)),
     Pass("absorb_transposes", run=lambda step: absorb_transposes(step.block)),
-    Pass("lookup_gradients", run=lambda step: add_equal_ids_first(step.block, step.options.tuning)),
     Pass("shared_padding", run=lambda step: share_padding(step.block)),
     Pass("accumulate_in_place", run=lambda step: accumulate_in_place(step.block, step.options.tuning)),
     Pass("long_sums", run=lambda step: widen_long_sums(step.block), is_required=True),

@@ -94,11 +94,6 @@ def _(x, bias):
     return [y], lambda step: not any(op.type == "transpose" and op.outputs[0].size > 4 for op in step.block.ops)
 
 
-@makes("lookups", table=(3, 64), weight=(64, 5), ids=(40,))
-def _(table, weight, ids):
-    return [table[ids] @ weight], lambda step: step.fetches[0].op.type == "gather"
-
-
 @makes("algebra", x=(4,))
 def _(x):
     return [x**3 / 4], lambda step: set(counts(step.block)) == {"multiply", "constant"}
@@ -137,11 +132,6 @@ def _(h, weight):
 @makes("absorb_transposes", x=(5, 3), weight=(4, 3))
 def _(x, weight):
     return sg.gradients(sg.sin(x @ weight.T), weight), lambda step: step.fetches[0].op.type == "matmul"
-
-
-@makes("lookup_gradients", table=(3, 64), weight=(64, 5), ids=(40,))
-def _(table, weight, ids):
-    return sg.gradients(sg.sin(table[ids] @ weight), [table, weight]), lambda step: counts(step.block)["cond"] == 2
 
 
 @makes("shared_padding", x=(20,))

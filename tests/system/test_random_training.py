@@ -2,7 +2,7 @@
 
 import pytest
 
-from staticgraph.passes.optimize import lookups, loops, products
+from staticgraph.passes.optimize import loops, products
 from staticgraph.passes.tiling import rows
 from tools.fuzz.compare import Mismatch
 from tools.fuzz.training import check_training
@@ -22,8 +22,8 @@ def test_a_random_training_step_has_the_gradients_of_eager_mode(seed):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "name", "seed"),
-    [(rows, "SUM", 0), (loops, "MATMUL", 3), (products, "MATMUL", 2), (lookups, "SCATTER", 3)],
-    ids=["tile sums", "a loop's product", "a swapped product", "summed lookups"],
+    [(rows, "SUM", 0), (loops, "MATMUL", 3), (products, "MATMUL", 2)],
+    ids=["tile sums", "a loop's product", "a swapped product"],
 )
 def test_a_planted_bug_is_found(monkeypatch, module, name, seed):
     right = getattr(module, name)

@@ -8,72 +8,36 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tools.bench.kits import KITS
+from tools.bench.measuring import Figures, check_losses, in_new_process, medians, time_steps
 from tools.bench.models import MODELS
 
 OURS = "staticgraph"
-Figures = dict[str, Any]
-
-
-def peak_megabytes() -> float:
-    """Linux's count for this process alone; `getrusage` would start from the parent's. NaN elsewhere."""
-    if sys.platform != "linux":
-        return float("nan")
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 
 
 def measure(kit: str, name: str, options: argparse.Namespace) -> Figures:
     model = MODELS[name](options.dtype, **options.sizes)
     started = time.perf_counter()
-    step = KITS[kit]().trainer(model)
-    losses = [step()]
-    first = time.perf_counter() - started
-    losses += [step() for _ in range(4)]
-    stamps = [time.perf_counter()]
-    while len(stamps) < 6 or (stamps[-1] - stamps[0] < options.seconds and len(stamps) < 3000):
-        step()
-        stamps.append(time.perf_counter())
-    return {"ms": 1e3 * float(np.median(np.diff(stamps))), "first": first, "mb": peak_megabytes(), "losses": losses}
-
-
-def in_new_process(kit: str, name: str, options: argparse.Namespace, cache: str) -> Figures:
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
-    command = [sys.executable, "-m", "tools.bench", name, "--only", kit, "--dtype", options.dtype]
-    command += ["--sizes", json.dumps(options.sizes), "--seconds", str(options.seconds)]
-    done = subprocess.run(command, env=environment | {"STATICGRAPH_CACHE_DIR": cache}, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{kit} failed on {name}:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return time_steps(KITS[kit]().trainer(model), started, options.seconds, untimed=5)
 
 
 def compare(name: str, options: argparse.Namespace) -> dict[str, Figures]:
     kits = [kit for kit in KITS if kit != "JAX forward" or MODELS[name].differentiates]
     rounds: dict[str, list[Figures]] = {kit: [] for kit in kits}
-    for _ in range(options.rounds):
-        for kit in kits:
-            with tempfile.TemporaryDirectory() as cache:
-                figures = in_new_process(kit, name, options, cache)
-                figures["warm"] = in_new_process(kit, name, options, cache)["first"] if kit == OURS else 0
-            rounds[kit].append(figures)
-            ours, theirs = np.array(rounds[OURS][0]["losses"]), np.array(figures["losses"])
-            if not (
-                np.allclose(ours[0], theirs[0], rtol=1e-3) and np.allclose(np.ptp(ours), np.ptp(theirs), rtol=0.03)
-            ):
-                sys.exit(f"{name}: the losses of {kit} are {theirs}, and ours {ours}")
-    keys = ("ms", "first", "warm", "mb")
-    return {kit: {key: statistics.median(run[key] for run in runs) for key in keys} for kit, runs in rounds.items()}
+    for kit in kits * options.rounds:
+        arguments = [name, "--only", kit, "--dtype", options.dtype, "--sizes", json.dumps(options.sizes), "--seconds"]
+        with tempfile.TemporaryDirectory() as cache:
+            figures = in_new_process("tools.bench", [*arguments, str(options.seconds)], cache)
+            figures["warm"] = in_new_process("tools.bench", [*arguments, "0"], cache)["first"] if kit == OURS else 0
+        rounds[kit].append(figures)
+        check_losses(f"{name} in {kit}", figures, rounds[OURS][0])
+    return {kit: medians(runs) for kit, runs in rounds.items()}
 
 
 def best_peer(results: dict[str, Figures], key: str, family: str = "") -> float:
@@ -119,7 +83,7 @@ def main() -> None:
     for name in options.models:
         results = table[name] = compare(name, options)
         ours, peers = results[OURS], [f"{best_peer(results, 'ms', family):.3g}" for family in ("JAX", "PyTorch")]
-        cells = [name, f"{ours['ms']:.3g}", *peers, f"**{best_peer(results, 'ms') / ours['ms']:.2f}**"]
+        cells = [f"`{name}`", f"{ours['ms']:.3g}", *peers, f"**{best_peer(results, 'ms') / ours['ms']:.2f}**"]
         cells.append(f"{ours['first']:.2f} / {ours['warm']:.2f} / {best_peer(results, 'first', 'JAX'):.2f}")
         print("|", " | ".join([*cells, f"{ours['mb']:.0f} / {best_peer(results, 'mb'):.0f}"]), "|", flush=True)
     speed_ups = [best_peer(results, "ms") / results[OURS]["ms"] for results in table.values()]

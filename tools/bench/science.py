@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from tools.bench.measuring import in_new_process
 from tools.bench.science_jobs import JOBS, Job
 
 Make = Callable[[Any], Job]
@@ -75,22 +74,15 @@ def measure(side: str, name: str, options: argparse.Namespace) -> dict[str, Any]
     return figures | {"loss": float(results[0]), "gradient": [*sample.real.tolist(), *sample.imag.tolist()]}
 
 
-def in_new_process(side: str, name: str, options: argparse.Namespace) -> dict[str, Any]:
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
-    command = [sys.executable, "-m", "tools.bench.science", name, "--only", side]
-    command += ["--sizes", json.dumps(options.sizes), "--seconds", str(options.seconds)]
+def measure_apart(side: str, name: str, options: argparse.Namespace) -> dict[str, Any]:
+    arguments = [name, "--only", side, "--sizes", json.dumps(options.sizes), "--seconds", str(options.seconds)]
     with tempfile.TemporaryDirectory() as cache:
-        done = subprocess.run(
-            command, env=environment | {"STATICGRAPH_CACHE_DIR": cache}, capture_output=True, text=True
-        )
-    if done.returncode:
-        sys.exit(f"{side} failed on {name}:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+        return in_new_process("tools.bench.science", arguments, cache)
 
 
 def compare(name: str, options: argparse.Namespace) -> float:
     """Print the job's row, and return its speed-up."""
-    rounds = [[in_new_process(side, name, options) for side in SIDES] for _ in range(options.rounds)]
+    rounds = [[measure_apart(side, name, options) for side in SIDES] for _ in range(options.rounds)]
     for key in ("loss", "gradient"):
         ours, theirs = (np.array(figures[key]) for figures in rounds[0])
         if not np.linalg.norm(ours - theirs) <= 1e-3 * np.linalg.norm(theirs):

@@ -24,6 +24,7 @@ ON_DEMAND = {
     "attention": "scaled_dot_product_attention attention_grad",
     "convolution.rules": """channels_last_conv channels_last_conv_input_grad channels_last_conv_weight_grad
         channels_last_max_pool channels_last_max_pool_grad""",
+    "extremes": "argmax argmin",
     "fft": "dft rdft irdft",
     "interleaving": "interleave deinterleave",
     "linalg.rules": "solve_triangular cholesky cholesky_gradient lu_factor lu_solve qr svd eigh",
