@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from staticgraph.ir.value import Value
 from staticgraph.ops.inference import infer
 from staticgraph.ops.registry import Kind, OpDef
 from staticgraph.ops.views import spread, with_shape
@@ -12,7 +13,7 @@ from staticgraph.passes.rewriter.recorders import Recorder
 from staticgraph.passes.rewriter.rules import made_by
 
 
-def unbroadcast(value: Any) -> Any:
+def unbroadcast(value: Value) -> Value:
     op = made_by(value, "broadcast_to")
     return value if op is None else op.operands[0]
 

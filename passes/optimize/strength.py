@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from staticgraph.ir.context import context
+from staticgraph.ir.dims import Shape
 from staticgraph.ir.dtypes import is_integer
+from staticgraph.ir.value import Value
 from staticgraph.ops.elementwise import ADD, BITWISE_AND, MULTIPLY, SUBTRACT
 from staticgraph.ops.inference import infer
 from staticgraph.ops.products import MATMUL, as_rows
@@ -19,37 +20,37 @@ from staticgraph.passes.rewriter.recorders import OpRule
 from staticgraph.passes.rewriter.rules import made_by, scalar_of
 
 
-def _power(x: Any, y: Any) -> Any:
+def _power(x: Value, y: Value) -> Value | None:
     exponent = scalar_of(y)
     if exponent not in (1, 2, 3, 4) or y.ndim > x.ndim:
         return None
     return x if exponent == 1 else x * x if exponent == 2 else x * x * x if exponent == 3 else (x * x) * (x * x)
 
 
-def _divide(x: Any, y: Any) -> Any:
+def _divide(x: Value, y: Value) -> Value | None:
     divisor = scalar_of(y)
     is_power_of_two = divisor is not None and 2.0**-100 < abs(divisor) < 2.0**100 and abs(math.frexp(divisor)[0]) == 0.5
     return x * (1 / y) if is_power_of_two and scalar_of(x) is None else None
 
 
-def _remainder(x: Any, y: Any) -> Any:
+def _remainder(x: Value, y: Value) -> Value | None:
     divisor = scalar_of(y)
     is_power_of_two = is_integer(x.dtype) and divisor is not None and divisor > 0 and divisor & (divisor - 1) == 0
     return BITWISE_AND(x, y - 1) if is_power_of_two else None
 
 
-def _add(x: Any, y: Any) -> Any:
+def _add(x: Value, y: Value) -> Value | None:
     for kept, other in ((x, y), (y, x)):
         if op := made_by(other, "negative"):
             return SUBTRACT(kept, op.operands[0])
     return RULES["add"](x, y)
 
 
-def _subtract(x: Any, y: Any) -> Any:
+def _subtract(x: Value, y: Value) -> Value | None:
     return ADD(x, op.operands[0]) if (op := made_by(y, "negative")) else RULES["subtract"](x, y)
 
 
-def _multiply(x: Any, y: Any) -> Any:
+def _multiply(x: Value, y: Value) -> Value | None:
     """Signs move outward, where a sum can absorb them and products that differ only in sign are shared."""
     for kept, other in ((x, y), (y, x)):
         if op := made_by(other, "negative"):
@@ -57,7 +58,7 @@ def _multiply(x: Any, y: Any) -> Any:
     return RULES["multiply"](x, y)
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _matmul(a: Value, b: Value) -> Value | None:
     shape, inner = infer(MATMUL, [a, b], {})[0].shape, a.shape[-1]
     in_loop = context.block is not None and context.block.is_loop
     if inner == 1 and not (in_loop and made_by(a, "transpose")):  # a loop's weight gradients become one product later
@@ -72,14 +73,14 @@ def _matmul(a: Any, b: Any) -> Any:
     return product_as_sum(a, b) if shape[-1] == 1 else None
 
 
-def _transpose(x: Any, axes: tuple[int, ...]) -> Any:
+def _transpose(x: Value, axes: tuple[int, ...]) -> Value | None:
     """With only one real axis it is a reshape, and says nothing about order in memory."""
     if x.ndim > 2 and sum(size != 1 for size in x.shape) < 2:
         return with_shape(x, [x.shape[axis] for axis in axes])
     return RULES["transpose"](x, axes)
 
 
-def _slice(x: Any, starts: Any, steps: Any, sizes: Any) -> Any:
+def _slice(x: Value, starts: Shape, steps: Shape, sizes: Shape) -> Value | None:
     """A slice that lies within one part of a concat reads that part."""
     op = made_by(x, "concat")
     if op is not None and all(step == 1 for step in steps):
@@ -91,7 +92,7 @@ def _slice(x: Any, starts: Any, steps: Any, sizes: Any) -> Any:
     return RULES["slice"](x, starts, steps, sizes)
 
 
-def _innermost_part(x: Any, axis: int, start: int, size: int) -> tuple[Any, int]:
+def _innermost_part(x: Value, axis: int, start: int, size: int) -> tuple[Value, int]:
     """The part that holds a range, and where it starts there. Appending in a loop nests concats to any depth."""
     while (op := made_by(x, "concat")) and op.attrs["axis"] == axis:
         within = start

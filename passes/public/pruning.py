@@ -36,6 +36,8 @@ def prune(program: Program, targets: Any) -> Program:
     """A program with only the ops that the targets depend on.
 
     A target is a Variable, a name or what `minimize` returned. A parameter stands for its value at the end of a run.
+
+    >>> forward_only = sg.passes.prune(main, [logits])
     """
     rebuild = Rebuild(check_program(program, "prune"))
     roots = [program.find(target, "target") for target in update_values(as_list([targets]))]

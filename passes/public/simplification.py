@@ -41,6 +41,8 @@ def simplify(program: Program) -> Program:
 
     Results keep their bits, and parameters and data their gradients. An intermediate value that was merged
     or bypassed can still be fetched, but asking for its own gradient is an error.
+
+    >>> smaller = sg.passes.simplify(main)
     """
     old = check_program(program, "simplify").global_block()
     rebuild = _SimplifyingRebuild(program, _keep_copies)

@@ -19,6 +19,8 @@ class MultiHeadAttention(Layer):
     """Projects queries, keys and values, attends in `num_heads` heads, and projects the result.
 
     `dropout` applies to the attention weights. `kdim` and `vdim` are the keys' and values' widths, if they differ.
+
+    >>> mixed = sg.nn.MultiHeadAttention(64, 4)(tokens)
     """
 
     @checks_flags
@@ -73,6 +75,8 @@ class TransformerEncoderLayer(Layer):
 
     `activation` is "relu", "gelu", "silu" or a function. A GPT block has `normalize_before=True`, and is called with
     `is_causal=True`.
+
+    >>> block = sg.nn.TransformerEncoderLayer(64, 4, 256)
     """
 
     @checks_flags

@@ -57,7 +57,10 @@ class ClipGradByNorm(_ClipByNorm):
 
 
 class ClipGradByGlobalNorm(_ClipByNorm):
-    """Scales all gradients down, by one factor, to a joint L2 norm of at most `clip_norm`."""
+    """Scales all gradients down, by one factor, to a joint L2 norm of at most `clip_norm`.
+
+    >>> optimizer = sg.optimizer.Adam(grad_clip=sg.nn.ClipGradByGlobalNorm(1.0))
+    """
 
     def __call__(self, params_grads: Pairs) -> Pairs:
         return self._clip_together(params_grads)

@@ -28,7 +28,10 @@ class Affine(Layer):
 
 
 class Linear(Affine):
-    """`x @ weight + bias`. The weight is [in_features, out_features], Xavier-uniform; the bias starts at zero."""
+    """`x @ weight + bias`. The weight is [in_features, out_features], Xavier-uniform; the bias starts at zero.
+
+    >>> layer = sg.nn.Linear(784, 10)
+    """
 
     @checks_flags
     def __init__(
@@ -55,6 +58,8 @@ class Embedding(Affine):
     """Rows of a table, which starts as standard Gaussian draws.
 
     The id `padding_idx` gives zeros and no gradient. With `sparse`, an optimizer's step touches only the rows read.
+
+    >>> vectors = sg.nn.Embedding(1000, 64)(ids)
     """
 
     @checks_flags

@@ -14,7 +14,10 @@ from staticgraph.ops.operands import as_int
 
 
 class LayerList(Layer):
-    """A list of layers, whose parameters are named by position."""
+    """A list of layers, whose parameters are named by position.
+
+    >>> blocks = sg.nn.LayerList([sg.nn.Linear(8, 8) for _ in range(3)])
+    """
 
     def __init__(self, layers: Iterable[Any] = ()) -> None:
         super().__init__()

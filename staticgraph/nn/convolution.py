@@ -64,7 +64,10 @@ class Conv1D(_Convolution):
 
 
 class Conv2D(_Convolution):
-    """`sg.conv2d`. The weight is [out_channels, in_channels / groups, height, width], Kaiming-normal."""
+    """`sg.conv2d`. The weight is [out_channels, in_channels / groups, height, width], Kaiming-normal.
+
+    >>> layer = sg.nn.Conv2D(3, 16, 3, padding=1)
+    """
 
     def forward(self, x: ValueLike) -> Value:
         return ops.conv2d(x, self.weight, self.bias, padding_mode=self.padding_mode, **self.options)
@@ -80,7 +83,10 @@ class Conv3D(_Convolution):
 
 
 class Conv2DTranspose(_Convolution):
-    """`sg.conv_transpose2d`. The weight is [in_channels, out_channels / groups, height, width]."""
+    """`sg.conv_transpose2d`. The weight is [in_channels, out_channels / groups, height, width].
+
+    >>> double = sg.nn.Conv2DTranspose(16, 8, 2, stride=2)
+    """
 
     _is_transposed = True
 

@@ -74,7 +74,10 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    """`sg.group_norm` of [batch, channels, ...]."""
+    """`sg.group_norm` of [batch, channels, ...].
+
+    >>> norm = sg.nn.GroupNorm(8, 32)
+    """
 
     @checks_flags
     def __init__(
@@ -98,6 +101,8 @@ class BatchNorm(_Norm):
     """`sg.batch_norm` of [batch, channels, ...], at any rank. `momentum` is the weight of the new batch.
 
     After `eval()`, and in `clone(for_test=True)`, it uses `running_mean` and `running_var` and leaves them alone.
+
+    >>> y = sg.nn.BatchNorm2D(3)(images)
     """
 
     @checks_flags

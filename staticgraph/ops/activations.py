@@ -98,7 +98,10 @@ _GELU = _with_gradient("gelu", lambda x, approximate: x * _gelu_gate(x, approxim
 
 @public
 def gelu(x: ValueLike, approximate: bool | str = False) -> Value:
-    """`x` times the normal distribution function of `x`; with `approximate` (True or "tanh"), its tanh form."""
+    """`x` times the normal distribution function of `x`; with `approximate` (True or "tanh"), its tanh form.
+
+    >>> hidden = sg.gelu(x, approximate=True)
+    """
     expect(approximate in (False, True, "none", "tanh"), "a bool, 'none' or 'tanh' for approximate", repr(approximate))
     return _GELU(as_float(x), approximate=approximate in (True, "tanh"))
 
@@ -198,13 +201,19 @@ def MASKED_SOFTMAX(x: Value, axis: int) -> Value:
 
 @public
 def softmax(x: ValueLike, axis: int = -1) -> Value:
-    """`exp(x)`, scaled to sum to 1 along the axis."""
+    """`exp(x)`, scaled to sum to 1 along the axis.
+
+    >>> probabilities = sg.softmax(logits)
+    """
     x = as_float(x)
     return _SOFTMAX(x, axis=as_axis(axis, x.ndim or 1))
 
 
 @public
 def log_softmax(x: ValueLike, axis: int = -1) -> Value:
-    """`log(softmax(x))`, without underflow."""
+    """`log(softmax(x))`, without underflow.
+
+    >>> log_probs = sg.log_softmax(logits)
+    """
     x = as_float(x)
     return _LOG_SOFTMAX(x, axis=as_axis(axis, x.ndim or 1))

@@ -63,7 +63,10 @@ def _DIAG(x: Value, k: int) -> Value:
 
 @public
 def diag(v: ValueLike, k: int = 0) -> Value:
-    """The square matrix with a vector on its k-th diagonal, or the k-th diagonal of a matrix."""
+    """The square matrix with a vector on its k-th diagonal, or the k-th diagonal of a matrix.
+
+    >>> second_difference = sg.diag(ones, 1) + sg.diag(ones, -1) - 2 * sg.eye(ones.size + 1)
+    """
     return _DIAG(as_value(v), k=as_int(k, "k"))
 
 
@@ -87,7 +90,10 @@ def _CROSS(a: Value, b: Value) -> Value:
 def cross(
     a: ValueLike, b: ValueLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> Value:
-    """The cross product of vectors of 3 elements. `axis` says where they lie in `a`, `b` and the result alike."""
+    """The cross product of vectors of 3 elements. `axis` says where they lie in `a`, `b` and the result alike.
+
+    >>> normals = sg.cross(edges[:, 0], edges[:, 1])
+    """
     a, b = promote(a, b)
     if axis is not None:
         axisa = axisb = axisc = axis
@@ -119,6 +125,8 @@ def repeat(x: ValueLike, repeats: ValueLike, axis: int | None = None) -> Value:
     """Each entry along an axis (without one, of the flattened `x`) `repeats` times, or as often as its own count says.
 
     A program needs the counts when it is recorded, since they decide the shape.
+
+    >>> doubled = sg.repeat(x, 2, axis=0)
     """
     x = as_value(x)
     if axis is None or x.ndim == 0:
@@ -155,7 +163,10 @@ def _TENSORDOT(a: Value, b: Value, left: tuple[int, ...], right: tuple[int, ...]
 
 @public
 def tensordot(a: ValueLike, b: ValueLike, axes: int | Sequence[Axes] = 2) -> Value:
-    """The sum of products over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes."""
+    """The sum of products over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes.
+
+    >>> per_image = sg.tensordot(images, images[0], 3)
+    """
     a, b = promote(a, b)
     if not isinstance(axes, Sequence):
         count = as_int(axes, "axes")
@@ -179,7 +190,10 @@ def _DIFF(x: Value, n: int, axis: int) -> Value:
 def diff(
     x: ValueLike, n: int = 1, axis: int = -1, prepend: ValueLike | None = None, append: ValueLike | None = None
 ) -> Value:
-    """The `n`-th difference of neighbours along an axis, after `prepend` and `append` are joined on."""
+    """The `n`-th difference of neighbours along an axis, after `prepend` and `append` are joined on.
+
+    >>> steps = sg.diff(times, prepend=0)
+    """
     x, before, after = promote(x, optional=(prepend, append))
     axis, n = as_axis(axis, x.ndim), as_int(n, "n")
     parts = [part for part in (before, x, after) if part is not None]

@@ -20,7 +20,7 @@ from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_real, as_value, promote, result_dtype
 from staticgraph.ops.products import MATMUL
 from staticgraph.ops.random import next_key
-from staticgraph.ops.registry import composite
+from staticgraph.ops.registry import OpLike, composite
 from staticgraph.ops.state import TRAIN_MODE
 from staticgraph.ops.views import check_broadcast, spread, sum_to, with_shape
 
@@ -75,7 +75,7 @@ def _ATTENTION_GRAD(
     return [grads[place] for place in wanted]
 
 
-def _attention_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def _attention_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     places = tuple(place for place, is_wanted in enumerate(wanted) if is_wanted)
     grads = dict(zip(places, _ATTENTION_GRAD(*op.operands, op.outputs[0], *cotangents, **op.attrs, wanted=places)))
     return [grads.get(place) for place in range(len(wanted))]
@@ -119,6 +119,8 @@ def scaled_dot_product_attention(
 
     A bool mask is true where a query may look, and a float one is added. A query that may look nowhere gives zeros.
     With `enable_gqa`, neighbouring query heads (axis -3) share a key and value head.
+
+    >>> mixed = sg.scaled_dot_product_attention(q, k, v, is_causal=True)
     """
     q, k, v = promote(q, k, v, floating=True)
     if enable_gqa:

@@ -88,7 +88,10 @@ def _ANGLE(z: Value) -> Value:
 
 @public
 def angle(z: ValueLike, deg: bool = False) -> Value:
-    """The angle from the positive real axis, in [-pi, pi] or in degrees. Its gradient at 0 is 0."""
+    """The angle from the positive real axis, in [-pi, pi] or in degrees. Its gradient at 0 is 0.
+
+    >>> phase = sg.angle(sg.fft.rfft(signal))
+    """
     radians = _ANGLE(as_inexact(z))
     return radians * (180 / math.pi) if deg else radians
 

@@ -19,7 +19,7 @@ from staticgraph.ops.gathering import require_positive
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_choice, as_int, promote
 from staticgraph.ops.reductions import sum
-from staticgraph.ops.registry import OpDef, composite, per_input
+from staticgraph.ops.registry import OpDef, OpLike, composite, per_input
 from staticgraph.ops.shapes import pad, pad_with_zeros
 from staticgraph.ops.views import move_axis, with_shape
 
@@ -118,7 +118,7 @@ def _input_gradient(g: Value, x: Value, weight: Value, **attrs: Any) -> Value:
     return with_shape(_INPUT_GRAD(g, weight, size=x.shape[2:], **attrs), x.shape)
 
 
-def _convolution_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value | None]:
+def _convolution_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value | None]:
     """The weight's comes first: after it the input may go, and make room for its own gradient."""
     (g,), (x, weight, bias) = cotangents, op.operands
     for_weight = _WEIGHT_GRAD(x, g, shape=weight.shape, **op.attrs) if wanted[1] else None
@@ -174,7 +174,10 @@ def conv1d(
     *,
     padding_mode: str = "zeros",
 ) -> Value:
-    """`conv2d` along one axis: [batch, in, length] with a weight of [out, in / groups, kernel]."""
+    """`conv2d` along one axis: [batch, in, length] with a weight of [out, in / groups, kernel].
+
+    >>> filtered = sg.conv1d(signals, taps, padding="same")
+    """
     return _record(1, (x, weight, bias), stride, padding, dilation, groups, padding_mode)
 
 
@@ -257,7 +260,10 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: int | Sequence[int] = 1,
 ) -> Value:
-    """The adjoint of `conv2d`, with a weight of [in, out / groups, height, width]. It upsamples by the stride."""
+    """The adjoint of `conv2d`, with a weight of [in, out / groups, height, width]. It upsamples by the stride.
+
+    >>> larger = sg.conv_transpose2d(images, weight, stride=2)
+    """
     x, weight, bias = promote(x, weight, optional=(bias,), floating=True)
     attrs = {
         "stride": per_axis(stride, 2, "stride"),

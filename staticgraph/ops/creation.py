@@ -39,14 +39,20 @@ def diagonal_offsets(rows: Size, columns: Size) -> Value:
 
 @public
 def full(shape: ShapeLike, fill_value: ValueLike, dtype: DTypeLike | None = None) -> Value:
-    """`fill_value` everywhere, by default in its own dtype."""
+    """`fill_value` everywhere, by default in its own dtype.
+
+    >>> scores = sg.full([x.shape[0], 10], -np.inf)
+    """
     filled = BROADCAST_TO(as_value(fill_value, None if dtype is None else as_dtype(dtype)), shape=as_shape(shape))
     return given(filled, dtype is not None)
 
 
 @public
 def zeros(shape: ShapeLike, dtype: DTypeLike | None = None) -> Value:
-    """Zeros, in the default float unless a dtype is given."""
+    """Zeros, in the default float unless a dtype is given.
+
+    >>> state = sg.zeros([x.shape[0], 128])
+    """
     return full(shape, 0, dtype_or_default(dtype))
 
 
@@ -112,7 +118,10 @@ def arange(
 def linspace(
     start: ValueLike, stop: ValueLike, num: SizeLike = 50, endpoint: bool = True, dtype: DTypeLike | None = None
 ) -> Value:
-    """`num` evenly spaced numbers from `start` to `stop`, along a new first axis."""
+    """`num` evenly spaced numbers from `start` to `stop`, along a new first axis.
+
+    >>> grid = sg.linspace(0, 1, 64)
+    """
     if dtype is None:
         is_wide = any(isinstance(end, Value | np.ndarray) and result_dtype(end) is float64 for end in (start, stop))
         dtype = float64 if is_wide else get_default_dtype()
@@ -125,6 +134,9 @@ def linspace(
 
 @public
 def eye(N: SizeLike, M: SizeLike | None = None, k: int = 0, dtype: DTypeLike | None = None) -> Value:
-    """An N by M matrix (by default square, and in the default float) with ones on its k-th diagonal."""
+    """An N by M matrix (by default square, and in the default float) with ones on its k-th diagonal.
+
+    >>> regularized = gram + 1e-3 * sg.eye(gram.shape[0])
+    """
     offsets = diagonal_offsets(as_size(N, "N"), as_size(N if M is None else M, "M"))
     return as_value(offsets == as_size(k, "k"), dtype_or_default(dtype))

@@ -111,7 +111,10 @@ def _accumulate(op: OpDef, x: ValueLike, axis: int | None) -> Value:
 
 @public
 def cumsum(x: ValueLike, axis: int | None = None) -> Value:
-    """The running sum along an axis; without one, of the flattened `x`."""
+    """The running sum along an axis; without one, of the flattened `x`.
+
+    >>> positions = sg.cumsum(velocities, axis=0)
+    """
     return _accumulate(_CUMSUM, x, axis)
 
 

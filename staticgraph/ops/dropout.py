@@ -29,6 +29,8 @@ def dropout(x: ValueLike, p: float = 0.5, training: bool = True) -> Value:
     """`x` with each element zeroed with probability `p` and the rest scaled by `1 / (1 - p)`.
 
     It is `x` itself without `training`, and in a test clone.
+
+    >>> hidden = sg.dropout(x, 0.1)
     """
     x, p = as_float(x), as_real(p, "p")
     expect(0 <= p <= 1, "a probability from 0 to 1", p)

@@ -42,6 +42,7 @@ from staticgraph.ops.registry import (
     MIRRORS,
     PASSES_ON,
     Finiteness,
+    OpLike,
     composite,
     holomorphic,
     no_gradient,
@@ -244,20 +245,26 @@ def minimum(x: ValueLike, y: ValueLike) -> Value:
 
 @public
 def where(condition: ValueLike, x: ValueLike, y: ValueLike) -> Value:
-    """`x` where the condition holds and `y` elsewhere. Both are computed; `cond` computes only one."""
+    """`x` where the condition holds and `y` elsewhere. Both are computed; `cond` computes only one.
+
+    >>> safe_log = sg.log(sg.where(x > 0, x, 1))
+    """
     return WHERE(as_bool(condition), *promote(x, y))
 
 
 @public
 def stop_gradient(x: ValueLike) -> Value:
-    """`x`, with no gradient flowing back through it."""
+    """`x`, with no gradient flowing back through it.
+
+    >>> straight_through = x + sg.stop_gradient(sg.round(x) - x)
+    """
     return STOP_GRADIENT(as_value(x))
 
 
 _MAX_TERMS_IN_A_ROW = 64
 
 
-def _add_n_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def _add_n_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     return [sum_to(cotangents[0], x.shape) if want else None for x, want in zip(op.operands, wanted)]
 
 
@@ -271,7 +278,10 @@ def _ADD_N(*terms: Value) -> Value:
 
 @public
 def add_n(inputs: Value | Iterable[ValueLike]) -> Value:
-    """The sum of a list of values."""
+    """The sum of a list of values.
+
+    >>> penalty = sg.add_n([(w**2).sum() for w in net.parameters()])
+    """
     return _ADD_N(*promote_list([inputs] if isinstance(inputs, Value) else inputs))
 
 
@@ -307,5 +317,8 @@ def _CLIP(x: Value, low: Value, high: Value) -> Value:
 
 @public
 def clip(x: ValueLike, min: ValueLike | None = None, max: ValueLike | None = None) -> Value:
-    """`x` limited to [min, max]. On a bound the gradient goes to `x`."""
+    """`x` limited to [min, max]. On a bound the gradient goes to `x`.
+
+    >>> probabilities = sg.clip(x, 1e-6, 1)
+    """
     return _CLIP(*promote(x, optional=(min, max)))

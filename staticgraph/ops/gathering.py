@@ -34,6 +34,7 @@ from staticgraph.ops.registry import (
     MIRRORS,
     Finiteness,
     Kind,
+    OpLike,
     composite,
     define,
     no_gradient,
@@ -155,7 +156,7 @@ def _LAST_WRITES(*indices: Value, sizes: Shape) -> Value:
     return with_shape(SCATTER(is_last, is_last, order, accumulate=False), shape)
 
 
-def _scatter_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def _scatter_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     (g,), (x, value, *indices) = cotangents, op.operands
     accumulates = op.attrs["accumulate"]
     grads: list[Any] = [None] * len(wanted)

@@ -140,7 +140,10 @@ _L1_LOSS = composite("l1_loss")(lambda x, target, reduction: reduced(MASKED_ABS(
 
 @public
 def mse_loss(input: ValueLike, target: ValueLike, reduction: str = "mean") -> Value:
-    """The squared difference."""
+    """The squared difference.
+
+    >>> loss = sg.mse_loss(predicted, targets)
+    """
     return _MSE_LOSS(*_pair(input, target), reduction=_as_reduction(reduction))
 
 
@@ -161,7 +164,10 @@ def _HUBER_LOSS(x: Value, target: Value, reduction: str, delta: float) -> Value:
 
 @public
 def huber_loss(input: ValueLike, target: ValueLike, reduction: str = "mean", delta: float = 1.0) -> Value:
-    """Half the squared difference up to `delta`, continued linearly beyond."""
+    """Half the squared difference up to `delta`, continued linearly beyond.
+
+    >>> loss = sg.huber_loss(predicted, targets, delta=0.5)
+    """
     return _HUBER_LOSS(*_pair(input, target), reduction=_as_reduction(reduction), delta=as_real(delta, "delta"))
 
 
@@ -184,6 +190,9 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: ValueLike | None = None,
 ) -> Value:
-    """The cross-entropy between `target` and `sigmoid(input)`. `pos_weight` scales the positive part only."""
+    """The cross-entropy between `target` and `sigmoid(input)`. `pos_weight` scales the positive part only.
+
+    >>> loss = sg.binary_cross_entropy_with_logits(logits, targets, pos_weight=3.0)
+    """
     operands = promote(input, target, optional=(weight, pos_weight), floating=True)
     return _BINARY_CROSS_ENTROPY(*operands, reduction=_as_reduction(reduction))

@@ -25,7 +25,7 @@ from staticgraph.ops.maths import rsqrt
 from staticgraph.ops.moments import inverse_rms, moments, wide_moments
 from staticgraph.ops.operands import as_int, as_real, as_value, promote
 from staticgraph.ops.reductions import sum
-from staticgraph.ops.registry import composite, per_input
+from staticgraph.ops.registry import OpLike, composite, per_input
 from staticgraph.ops.state import TRAIN_MODE, assign
 from staticgraph.ops.views import spread, sum_to, with_shape
 
@@ -83,7 +83,10 @@ def _LAYER_NORM(x: Value, weight: Value, bias: Value, eps: float) -> Value:
 def layer_norm(
     x: ValueLike, weight: ValueLike | None = None, bias: ValueLike | None = None, eps: float = 1e-5
 ) -> Value:
-    """`x` with mean 0 and variance 1 along its last axis, times `weight`, plus `bias`."""
+    """`x` with mean 0 and variance 1 along its last axis, times `weight`, plus `bias`.
+
+    >>> y = sg.layer_norm(x, gain, bias)
+    """
     return _LAYER_NORM(*promote(x, optional=(weight, bias), floating=True), eps=as_real(eps, "eps"))
 
 
@@ -109,7 +112,10 @@ def _RMS_NORM(x: Value, weight: Value, eps: float) -> Value:
 
 @public
 def rms_norm(x: ValueLike, weight: ValueLike | None = None, eps: float | None = None) -> Value:
-    """`x` with a mean square of 1 along its last axis, times `weight`. By default `eps` is the dtype's epsilon."""
+    """`x` with a mean square of 1 along its last axis, times `weight`. By default `eps` is the dtype's epsilon.
+
+    >>> y = sg.rms_norm(x, gain, eps=1e-6)
+    """
     x, weight = promote(x, optional=(weight,), floating=True)
     return _RMS_NORM(x, weight, eps=as_real(np.finfo(x.dtype).eps if eps is None else eps, "eps"))
 
@@ -141,7 +147,7 @@ def _unit_groups(x: Value, num_groups: int, eps: float) -> tuple[Value, Value]:
     return (x - as_value(centre, x.dtype)) * factor, factor
 
 
-def _group_norm_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def _group_norm_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     (g,), (x, weight, _) = cotangents, op.operands
     unit, factor = _unit_groups(x, **op.attrs)
     space, gain = tuple(range(2, x.ndim)), _per_channel(weight, x)
@@ -171,7 +177,10 @@ def _GROUP_NORM(x: Value, weight: Value, bias: Value, num_groups: int, eps: floa
 def group_norm(
     x: ValueLike, num_groups: int, weight: ValueLike | None = None, bias: ValueLike | None = None, eps: float = 1e-5
 ) -> Value:
-    """Each sample's groups of channels (axis 1) normalised, then scaled and shifted per channel."""
+    """Each sample's groups of channels (axis 1) normalised, then scaled and shifted per channel.
+
+    >>> y = sg.group_norm(images, num_groups=3)
+    """
     operands = promote(x, optional=(weight, bias), floating=True)
     return _GROUP_NORM(*operands, num_groups=as_int(num_groups, "num_groups"), eps=as_real(eps, "eps"))
 
@@ -192,7 +201,7 @@ def _unit_channels(
     return centred * _per_channel(factor, x), factor
 
 
-def _batch_norm_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def _batch_norm_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     g, (x, running_mean, running_var, weight, _, training) = cotangents[0], op.operands
     if g is None:
         return [None] * len(wanted)
@@ -257,6 +266,8 @@ def batch_norm(
 
     With `training`, in a program in train mode, it uses the batch's statistics and moves the running ones towards
     them by `momentum`, as state updates. Otherwise it uses the running ones, or the batch's if there are none.
+
+    >>> y = sg.batch_norm(images, running_mean, running_var, training=True)
     """
     updates = bool(training) and running_mean is not None
     x, *statistics, weight, bias = promote(x, optional=(running_mean, running_var, weight, bias), floating=True)

@@ -181,7 +181,10 @@ def _warn_of_lost_digits(items: Iterable[Any]) -> None:
 
 @public
 def constant(value: ValueLike, dtype: DTypeLike | None = None) -> Value:
-    """A copy of `value`. An array keeps its dtype; Python floats get the default float and ints int64."""
+    """A copy of `value`. An array keeps its dtype; Python floats get the default float and ints int64.
+
+    >>> third = sg.constant(1 / 3, "float64")
+    """
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(value, Symbolic | RealDim):
         return as_value(value, dtype)
@@ -190,7 +193,10 @@ def constant(value: ValueLike, dtype: DTypeLike | None = None) -> Value:
 
 @public
 def cast(x: ValueLike, dtype: DTypeLike) -> Value:
-    """`x` in another dtype. Floats become ints by truncation, saturating, with NaN as 0."""
+    """`x` in another dtype. Floats become ints by truncation, saturating, with NaN as 0.
+
+    >>> accuracy = sg.cast(logits.argmax(-1) == labels, "float32").mean()
+    """
     dtype = as_dtype(dtype)
     is_python = isinstance(x, float | complex | RealDim | list | tuple) and is_inexact(result_dtype(x))
     x = as_value(x, widest(result_dtype(x)) if is_python else None)  # so it is rounded only once

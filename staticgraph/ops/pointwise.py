@@ -19,6 +19,7 @@ from staticgraph.ops.registry import (
     GradientRule,
     Kind,
     OpDef,
+    OpLike,
     define,
     holomorphic,
     no_gradient,
@@ -32,7 +33,7 @@ def unbroadcasting(*rules: Callable[..., Any] | None) -> GradientRule:
     """Like `per_input`, and each gradient is summed back to its operand's shape."""
     rule = per_input(*rules)
 
-    def gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    def gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
         grads = rule(op, cotangents, wanted)
         return [None if g is None else sum_to(g, x.shape) for g, x in zip(grads, op.operands)]
 

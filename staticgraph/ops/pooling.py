@@ -205,6 +205,8 @@ def max_pool2d(
     """The greatest element of each window of [batch, channels, height, width]. Of a tie, the first gets the gradient.
 
     The stride is by default the window's size. With `ceil_mode`, a last window may hang over the edge.
+
+    >>> halved = sg.max_pool2d(images, 3, stride=2, padding=1)
     """
     return _record_max_pool(2, x, kernel_size, stride, padding, dilation, ceil_mode)
 
@@ -232,7 +234,10 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    """The mean of each window of [batch, channels, height, width]. Padding counts as zeros, unless it is left out."""
+    """The mean of each window of [batch, channels, height, width]. Padding counts as zeros, unless it is left out.
+
+    >>> halved = sg.avg_pool2d(images, 2)
+    """
     return _record_avg_pool(2, x, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 

@@ -127,6 +127,8 @@ def uniform(shape: ShapeLike, low: ValueLike = 0, high: ValueLike = 1, dtype: DT
     """Draws from [low, high), afresh at each run. As in NumPy, rounding can reach `high` unless the range is [0, 1).
 
     With a complex dtype, each part is such a draw.
+
+    >>> points = sg.uniform([128, 2], -1, 1)
     """
     if dtype is not None and is_complex(chosen := as_dtype(dtype)):
         return COMPLEX(*(uniform(shape, low, high, real_dtype(chosen)) for _ in range(2)))
@@ -135,7 +137,10 @@ def uniform(shape: ShapeLike, low: ValueLike = 0, high: ValueLike = 1, dtype: DT
 
 @public
 def normal(shape: ShapeLike, mean: ValueLike = 0, std: ValueLike = 1, dtype: DTypeLike | None = None) -> Value:
-    """Gaussian draws, afresh at each run. With a complex dtype, each part has half of the variance."""
+    """Gaussian draws, afresh at each run. With a complex dtype, each part has half of the variance.
+
+    >>> noise = sg.normal(x.shape, std=0.1)
+    """
     expect(not isinstance(std, numbers.Real) or float(std) >= 0, "a std of at least 0", std)
     if dtype is not None and is_complex(chosen := as_dtype(dtype)):
         parts = (normal(shape, 0, std, real_dtype(chosen)) * math.sqrt(0.5) for _ in range(2))
@@ -145,7 +150,10 @@ def normal(shape: ShapeLike, mean: ValueLike = 0, std: ValueLike = 1, dtype: DTy
 
 @public
 def randint(low: ValueLike, high: ValueLike, shape: ShapeLike, dtype: DTypeLike = "int64") -> Value:
-    """Integers from [low, high), afresh at each run."""
+    """Integers from [low, high), afresh at each run.
+
+    >>> rows = sg.randint(0, x.shape[0], [32])
+    """
     dtype = as_dtype(dtype)
     expect(is_integer(dtype) and is_integer(result_dtype(low, high)), "int bounds and an int dtype", low, high, dtype)
     fixed = [int(bound) for bound in (low, high) if isinstance(bound, int | np.integer)]

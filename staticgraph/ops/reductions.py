@@ -115,7 +115,10 @@ def widened(x: ValueLike) -> Value:
 
 @public
 def sum(x: ValueLike, axis: Axes | None = None, keepdims: bool = False) -> Value:
-    """The sum along an axis, a tuple of axes or all of them. Long float32 sums are accumulated in float64."""
+    """The sum along an axis, a tuple of axes or all of them. Long float32 sums are accumulated in float64.
+
+    >>> totals = sg.sum(x, axis=-1, keepdims=True)
+    """
     x = widened(x)
     return SUM(x, **reduction_attrs(x, axis, keepdims))
 
@@ -148,6 +151,9 @@ def _MEAN(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
 
 @public
 def mean(x: ValueLike, axis: Axes | None = None, keepdims: bool = False) -> Value:
-    """The average along an axis, a tuple of axes or all of them."""
+    """The average along an axis, a tuple of axes or all of them.
+
+    >>> per_channel = sg.mean(images, axis=(0, 2, 3))
+    """
     x = as_inexact(x)
     return _MEAN(x, **reduction_attrs(x, axis, keepdims))

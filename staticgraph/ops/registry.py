@@ -10,18 +10,31 @@ from __future__ import annotations
 
 import enum
 import sys
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import staticgraph as sg
 from staticgraph.errors import UnknownNameError, suggest
 from staticgraph.ir.dtypes import is_complex
 from staticgraph.ir.graph import Op, Origin
+from staticgraph.ir.value import Value
 from staticgraph.ops.axes import AxisRule
 
-# rule(op, cotangents, wanted) gives one gradient or None per operand. `op` has operands, outputs and attrs;
-# a cotangent is None when absent, though never all of them.
+
+class OpLike(Protocol):
+    """What a gradient rule sees: a recorded `Op`, or an eager one with its Tensors. An absent operand is None."""
+
+    @property
+    def operands(self) -> Sequence[Any]: ...
+    @property
+    def outputs(self) -> Sequence[Value]: ...
+    @property
+    def attrs(self) -> Mapping[str, Any]: ...
+
+
+# rule(op, cotangents, wanted) gives one gradient or None per operand, for an `OpLike`. A cotangent is None when
+# absent, though never all of them.
 GradientRule = Callable[[Any, Sequence[Any], Sequence[bool]], Sequence[Any]]
 
 EVERY = range(sys.maxsize)  # the positions of all the operands, however many there are
@@ -55,7 +68,7 @@ PASSES_ON = Finiteness(passes_on=EVERY)
 MIRRORS = Finiteness(keeps_finite=True, passes_on=EVERY)
 
 
-def no_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+def no_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
     """The rule of an op whose result is taken to be constant: a comparison, a rounding, an index."""
     return [None] * len(wanted)
 
@@ -179,7 +192,7 @@ def holomorphic(rule: GradientRule) -> GradientRule:
     A complex cotangent is multiplied by the conjugate of the derivative.
     """
 
-    def gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
+    def gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         if not is_complex(cotangents[0].dtype):
             return rule(op, cotangents, wanted)
         return [None if g is None else g.conj() for g in rule(op, [cotangents[0].conj()], wanted)]
@@ -193,7 +206,7 @@ def per_input(*rules: Callable[..., Any] | None) -> GradientRule:
     Only the wanted ones are called. Operands past the last rule get no gradient.
     """
 
-    def gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    def gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
         arguments = (cotangents[0], op.outputs[0], *op.operands)
         grads = [rule(*arguments, **op.attrs) if rule and want else None for rule, want in zip(rules, wanted)]
         return grads + [None] * (len(wanted) - len(grads))

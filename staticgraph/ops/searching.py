@@ -103,6 +103,8 @@ def interp(
     """At `x`, the broken line through the points (`xp`, `fp`), with `xp` rising. All three have gradients.
 
     Outside it is `left` or `right`, by default the nearest point's height; with a `period` there is no outside.
+
+    >>> rate = sg.interp(step, [0, 100, 1000], [0, 1e-3, 0])
     """
     x, xp, fp, left, right = promote(x, xp, fp, optional=(left, right), floating=True)
     if period is None:

@@ -101,7 +101,10 @@ def _STACK(*parts: Value, axis: int) -> Value:
 
 @public
 def stack(arrays: Iterable[ValueLike], axis: int = 0) -> Value:
-    """The values joined along a new axis."""
+    """The values joined along a new axis.
+
+    >>> points = sg.stack([x, y], axis=-1)
+    """
     parts = promote_list(arrays)
     return _STACK(*parts, axis=as_axis(axis, parts[0].ndim + 1))
 
@@ -160,7 +163,10 @@ def _UNSTACK(x: Value, axis: int) -> list[Value]:
 
 @public
 def unstack(x: ValueLike, axis: int = 0) -> list[Value]:
-    """A list of the slices along an axis of fixed size."""
+    """A list of the slices along an axis of fixed size.
+
+    >>> red, green, blue = sg.unstack(images, axis=1)
+    """
     x = as_value(x)
     axis = as_axis(axis, x.ndim)
     return [] if x.shape[axis] == 0 else list(_UNSTACK(x, axis=axis))
@@ -177,7 +183,10 @@ def _TILE(x: Value, reps: Shape) -> Value:
 
 @public
 def tile(x: ValueLike, reps: ShapeLike) -> Value:
-    """`x` repeated `reps` times along each axis."""
+    """`x` repeated `reps` times along each axis.
+
+    >>> copies = sg.tile(x, [2, 1])
+    """
     return _TILE(as_value(x), reps=as_shape(reps))
 
 
@@ -208,7 +217,10 @@ def _ROLL(x: Value, shift: Shape, axis: tuple[int, ...] | None) -> Value:
 
 @public
 def roll(x: ValueLike, shift: ShapeLike, axis: Axes | None = None) -> Value:
-    """`x` shifted along the axes, with what falls off one end coming in at the other; without axes, as if flat."""
+    """`x` shifted along the axes, with what falls off one end coming in at the other; without axes, as if flat.
+
+    >>> left_neighbours = sg.roll(x, 1, axis=-1)
+    """
     x, shifts = as_value(x), as_shape(shift)
     if axis is None:
         return _ROLL(x, shift=shifts, axis=None)

@@ -14,7 +14,7 @@ from staticgraph.ops.gathering import ARGSORT_LAST, SCATTER
 from staticgraph.ops.indexing import TAKE_ALONG_AXIS
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import as_axis, as_value
-from staticgraph.ops.registry import OpDef, composite
+from staticgraph.ops.registry import OpDef, OpLike, composite
 from staticgraph.ops.shapes import flip
 from staticgraph.ops.views import move_axis, slice_axis, with_last_axis, with_shape
 
@@ -34,7 +34,7 @@ def _SORT(x: Value, axis: int, descending: bool) -> Value:
     return TAKE_ALONG_AXIS(x, _ARGSORT(x, axis=axis, descending=descending), axis=axis)
 
 
-def _topk_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
+def _topk_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
     """It reads the op's own indices, so that nothing is sorted again."""
     (x,), axis = op.operands, op.attrs["axis"]
     places = [op.outputs[1] if i == axis else iota_along(x.shape, i) for i in range(x.ndim)]
@@ -58,7 +58,10 @@ def _ordered(op: OpDef, x: ValueLike, axis: int | None, descending: bool) -> Val
 
 @public
 def argsort(x: ValueLike, axis: int | None = -1, descending: bool = False) -> Value:
-    """The indices that sort `x` along an axis. Equal elements keep their order, and NaN counts as the greatest."""
+    """The indices that sort `x` along an axis. Equal elements keep their order, and NaN counts as the greatest.
+
+    >>> ranking = sg.argsort(logits, descending=True)
+    """
     return _ordered(_ARGSORT, x, axis, descending)
 
 
@@ -70,7 +73,10 @@ def sort(x: ValueLike, axis: int | None = -1, descending: bool = False) -> Value
 
 @public
 def topk(x: ValueLike, k: SizeLike, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
-    """The `k` greatest (or least) elements along an axis, best first, and their indices."""
+    """The `k` greatest (or least) elements along an axis, best first, and their indices.
+
+    >>> scores, classes = sg.topk(logits, 3)
+    """
     x, k = as_value(x), as_size(k, "k")
     lines = x if x.ndim else with_last_axis(x)
     values, indices = _TOPK(lines, k=k, axis=as_axis(axis, lines.ndim), largest=bool(largest))

@@ -153,6 +153,8 @@ def create_parameter(
     """Declare a parameter, which the startup program initialises. Outside any program it is an eager Tensor.
 
     `initializer` is an array, a number or one of `nn.initializer`; by default Xavier-uniform, or zeros for a vector.
+
+    >>> weight = sg.create_parameter([3, 4], name="weight")
     """
     return create_parameter_slot(shape, dtype, name, initializer, trainable, "param")
 
@@ -171,6 +173,8 @@ def assign(x: ValueLike, output: Value | None = None) -> Value:
 
     An update returns the parameter's new value, which `Executor.run` takes in `updates=`.
     Eagerly, `output` is a Tensor, which changes in place. No gradient flows through an update.
+
+    >>> sg.assign(0.9 * average + 0.1 * x.mean(), output=average)
     """
     if output is None:
         return ASSIGN(as_value(x))

@@ -51,7 +51,10 @@ _ARGMIN = composite("argmin")(lambda x, axis, keepdims: _position_of(MIN, x, axi
 
 @public
 def argmax(x: ValueLike, axis: int | None = None, keepdims: bool = False) -> Value:
-    """The index of the first greatest element, or of the first NaN; without an axis, in the flattened `x`."""
+    """The index of the first greatest element, or of the first NaN; without an axis, in the flattened `x`.
+
+    >>> predicted = sg.argmax(logits, axis=-1)
+    """
     x = as_value(x)
     return _ARGMAX(x, axis=None if axis is None else as_axis(axis, x.ndim or 1), keepdims=bool(keepdims))
 
@@ -109,7 +112,10 @@ def _STD(x: Value, axis: tuple[int, ...], ddof: float, keepdims: bool) -> Value:
 
 @public
 def var(x: ValueLike, axis: Axes | None = None, keepdims: bool = False, *, ddof: float = 0) -> Value:
-    """The sum of squared deviations from the mean, over the number of elements less `ddof`."""
+    """The sum of squared deviations from the mean, over the number of elements less `ddof`.
+
+    >>> unbiased = sg.var(x, axis=0, ddof=1)
+    """
     x = as_inexact(x)
     if is_complex(x.dtype):
         return var(x.real, axis, keepdims, ddof=ddof) + var(x.imag, axis, keepdims, ddof=ddof)
@@ -150,7 +156,10 @@ def _LOGSUMEXP(x: Value, axis: tuple[int, ...], keepdims: bool) -> Value:
 
 @public
 def logsumexp(x: ValueLike, axis: Axes | None = None, keepdims: bool = False) -> Value:
-    """`log(sum(exp(x)))`, without overflow. A line of nothing but -inf gives -inf, and gets no gradient."""
+    """`log(sum(exp(x)))`, without overflow. A line of nothing but -inf gives -inf, and gets no gradient.
+
+    >>> log_partition = sg.logsumexp(logits, axis=-1)
+    """
     x = as_float(x)
     return _LOGSUMEXP(x, **reduction_attrs(x, axis, keepdims))
 
@@ -187,6 +196,8 @@ def norm(x: ValueLike, ord: float = 2, axis: Axes | None = None, keepdims: bool 
     """The vector norm `sum(abs(x) ** ord) ** (1 / ord)` over the axes, whose gradient at 0 is 0.
 
     `ord` may also be 0 (the count of nonzero elements), inf or -inf.
+
+    >>> lengths = sg.norm(x, axis=-1)
     """
     x = as_inexact(x)
     x = abs(x) if is_complex(x.dtype) else x

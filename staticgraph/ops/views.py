@@ -38,6 +38,7 @@ from staticgraph.ops.registry import (
     Finiteness,
     Kind,
     OpDef,
+    OpLike,
     composite,
     define,
     one_per_input,
@@ -81,7 +82,10 @@ RESHAPE = _moving(
 
 @public
 def reshape(x: ValueLike, shape: ShapeLike) -> Value:
-    """The same elements in another shape. One size may be -1, and any may be a dim such as `x.shape[0]`."""
+    """The same elements in another shape. One size may be -1, and any may be a dim such as `x.shape[0]`.
+
+    >>> rows = sg.reshape(images, [images.shape[0], -1])
+    """
     x, shape = as_value(x), as_shape(shape)
     if -1 in shape:
         axis = shape.index(-1)
@@ -135,7 +139,10 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 @public
 def transpose(x: ValueLike, axes: Axes | None = None) -> Value:
-    """`x` with its axes in the order given; by default, reversed."""
+    """`x` with its axes in the order given; by default, reversed.
+
+    >>> channels_last = sg.transpose(images, [0, 2, 3, 1])
+    """
     x = as_value(x)
     return TRANSPOSE(x, axes=tuple(reversed(range(x.ndim))) if axes is None else as_axes(axes, x.ndim))
 
@@ -284,7 +291,7 @@ def _infer_concat(*parts: Spec, axis: int) -> Spec:
     return Spec(replaced(shape, axis, sum(part.shape[axis] for part in parts)), check_dtypes(ANY, *parts))
 
 
-def _concat_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def _concat_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     axis = op.attrs["axis"]
     sizes = [part.shape[axis] for part in op.operands]
     starts = itertools.accumulate(sizes, initial=0)
@@ -299,7 +306,10 @@ CONCAT = _moving(
 
 @public
 def concat(arrays: Iterable[ValueLike], axis: int | None = 0) -> Value:
-    """The values joined along an existing axis; with `axis=None`, flattened first."""
+    """The values joined along an existing axis; with `axis=None`, flattened first.
+
+    >>> features = sg.concat([x, y], axis=-1)
+    """
     parts = promote_list(arrays)
     if axis is None:
         parts, axis = [with_shape(part, [part.size]) for part in parts], 0

@@ -17,6 +17,7 @@ from staticgraph.ops.linalg.matrices import check_matrices, gradient_carrier, ou
 from staticgraph.ops.linalg.spectral import SVD
 from staticgraph.ops.operands import as_real, as_value, promote
 from staticgraph.ops.reductions import max_or_zero
+from staticgraph.ops.registry import OpLike
 from staticgraph.ops.views import slice_axis, sum_to, with_last_axis, with_shape
 
 __all__ = ["lstsq"]
@@ -27,7 +28,7 @@ def _fitted(a: Value, b: Value, u: Value, reciprocals: Value, v: Value) -> Value
     return _FIT(v @ (with_last_axis(reciprocals) * (u.mT @ stop_gradient(b))), a, b, u, reciprocals, v)
 
 
-def _gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value | None]:
+def _gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value | None]:
     """Golub and Pereyra's, which holds while the rank stays the same, whether or not singular values repeat."""
     (_, a, b, u, reciprocals, v), (x,), (g,) = op.operands, op.outputs, cotangents
     for_a, for_b = None, _fitted(a.mT, g, v, reciprocals, u)

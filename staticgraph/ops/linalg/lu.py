@@ -32,7 +32,7 @@ from staticgraph.ops.linalg.matrices import (
     solve_each,
 )
 from staticgraph.ops.maths import log
-from staticgraph.ops.registry import no_gradient, per_input
+from staticgraph.ops.registry import OpLike, no_gradient, per_input
 from staticgraph.ops.views import sum_to
 
 __all__ = ["inv", "slogdet", "solve"]
@@ -84,7 +84,7 @@ def solve_factored(a: Value, b: Value, factors: Value, pivots: Value, transposed
     return _SOLUTION(x, a, b, factors, pivots, transposed=transposed)
 
 
-def _solution_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value | None]:
+def _solution_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value | None]:
     (_, a, b, factors, pivots), (x,), transposed = op.operands, op.outputs, op.attrs["transposed"]
     for_b = solve_factored(a, cotangents[0], factors, pivots, not transposed)
     u, v = (x, -for_b) if transposed else (-for_b, x)

@@ -15,6 +15,7 @@ from staticgraph.ops.inference import expect
 from staticgraph.ops.linalg.matrices import as_matrices, check_matrices, cubic, leading_columns, routine
 from staticgraph.ops.linalg.triangular import SOLVE_TRIANGULAR, mirrored
 from staticgraph.ops.operands import as_choice
+from staticgraph.ops.registry import OpLike
 from staticgraph.ops.views import concat, slice_axis
 
 __all__ = ["qr"]
@@ -28,7 +29,7 @@ def _infer(a: Spec, complete: bool) -> list[Spec]:
     return [Spec((*batch, rows, inner), a.dtype), Spec((*batch, inner, columns), a.dtype)]
 
 
-def _gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
+def _gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
     """With more columns than rows, a = [x, y] and r = [square, q.mT @ y]."""
     (a,), (q, r), last = op.operands, op.outputs, op.operands[0].ndim - 1
     for_q, for_r = or_zeros(cotangents, op.outputs)

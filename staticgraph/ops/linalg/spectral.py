@@ -27,6 +27,7 @@ from staticgraph.ops.linalg.matrices import (
 )
 from staticgraph.ops.operands import as_choice, as_value
 from staticgraph.ops.reductions import max_or_zero
+from staticgraph.ops.registry import OpLike
 from staticgraph.ops.views import concat, slice_axis, with_last_axis
 
 __all__ = ["eigh", "svd"]
@@ -69,7 +70,7 @@ def _infer_svd(a: Spec, full_matrices: bool) -> list[Spec]:
     return [Spec((*batch, *shape), a.dtype) for shape in shapes]
 
 
-def _svd_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
+def _svd_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
     (u, s, vh), rank = op.outputs, op.outputs[1].shape[-1]
     for_u, for_s, for_vh = or_zeros(cotangents, op.outputs)
     (u, for_u), (v, for_v) = leading_columns(u, for_u, rank), leading_columns(vh.mT, for_vh.mT, rank)
@@ -126,14 +127,14 @@ def _infer_eigh(a: Spec) -> list[Spec]:
     return [Spec(a.shape[:-1], a.dtype), a]
 
 
-def _eigh_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
+def _eigh_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value]:
     (values, vectors), (for_values, for_vectors) = op.outputs, cotangents
-    scaled = None if for_values is None else vectors * per_column(for_values)
+    terms = [] if for_values is None else [vectors * per_column(for_values)]
     if for_vectors is not None:
         turns = vectors.mT @ for_vectors
-        turned = vectors @ ((turns - turns.mT) / 2 * _reciprocal(per_column(values) - with_last_axis(values), values))
-        scaled = turned if scaled is None else scaled + turned
-    return [scaled @ vectors.mT]
+        gaps = per_column(values) - with_last_axis(values)
+        terms.append(vectors @ ((turns - turns.mT) / 2 * _reciprocal(gaps, values)))
+    return [sum(terms[1:], terms[0]) @ vectors.mT]
 
 
 _EIGH = routine(

@@ -25,7 +25,7 @@ from staticgraph.ops.linalg.matrices import (
     solution_spec,
     solve_each,
 )
-from staticgraph.ops.registry import composite, per_input
+from staticgraph.ops.registry import OpLike, composite, per_input
 from staticgraph.ops.shapes import tril, triu
 from staticgraph.ops.views import sum_to
 
@@ -47,7 +47,7 @@ def _compute_solve(a: np.ndarray, b: np.ndarray, lower: bool) -> np.ndarray:
     return solve_each(solve_one, [a], b)
 
 
-def _solve_gradient(op: Any, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value | None]:
+def _solve_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> list[Value | None]:
     (a, b), (x,), lower = op.operands, op.outputs, op.attrs["lower"]
     for_b = SOLVE_TRIANGULAR(a.mT, cotangents[0], lower=not lower)
     for_a = (tril if lower else triu)(outer_products(-for_b, x, a.shape)) if wanted[0] else None
