@@ -12,7 +12,7 @@ from typing import Any
 from staticgraph.ir.context import context
 from staticgraph.ops.inference import infer
 from staticgraph.ops.registry import Kind, OpDef
-from staticgraph.ops.views import TRANSPOSE, inverse_permutation, with_shape
+from staticgraph.ops.views import TRANSPOSE, inverse_permutation, with_leading_axes, with_shape
 from staticgraph.passes.rewriter.recorders import Recorder
 from staticgraph.passes.rewriter.rules import made_by
 
@@ -51,7 +51,7 @@ def _before_transpose(definition: OpDef, operands: Sequence[Any], attrs: Mapping
     order = inverse_permutation(axes)
 
     def reordered(x: Any) -> Any:
-        return x if x.ndim == 0 else TRANSPOSE(with_shape(x, (1,) * (len(axes) - x.ndim) + x.shape), axes=order)
+        return x if x.ndim == 0 else TRANSPOSE(with_leading_axes(x, len(axes) - x.ndim), axes=order)
 
     if definition.kind is Kind.REDUCTION:
         attrs = {**attrs, "keepdims": True}

@@ -19,7 +19,7 @@ from staticgraph.ops.registry import (
     source,
 )
 from staticgraph.ops.rounding import floor
-from staticgraph.ops.views import BROADCAST_TO, with_shape
+from staticgraph.ops.views import BROADCAST_TO, with_trailing_axes
 
 __all__ = ["arange", "eye", "full", "full_like", "linspace", "ones", "ones_like", "zeros", "zeros_like"]
 
@@ -29,7 +29,7 @@ IOTA = source("iota", infer=lambda size: Spec((size,), int64), compute=lambda si
 
 def iota_along(shape: Shape, axis: int) -> Value:
     """Each element's position along one axis, in a form that broadcasts to `shape`."""
-    return with_shape(IOTA(size=shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1)))
+    return with_trailing_axes(IOTA(size=shape[axis]), len(shape) - axis - 1)
 
 
 def diagonal_offsets(rows: Size, columns: Size) -> Value:

@@ -40,7 +40,7 @@ from staticgraph.ops.registry import (
     no_gradient,
     per_input,
 )
-from staticgraph.ops.views import CONCAT, move_axis, slice_axis, with_axes, with_shape
+from staticgraph.ops.views import CONCAT, move_axis, slice_axis, with_axes, with_shape, with_trailing_axes
 
 _PLACES_PER_SORTED_INDEX = 64
 
@@ -166,7 +166,7 @@ def _scatter_gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bo
         grads[1] = GATHER(g, *indices)
     if wanted[1] and not accumulates:  # of the writes to one place, only the last reaches the result
         is_last = _LAST_WRITES(*indices, sizes=x.shape[: len(indices)])
-        grads[1] = where(with_shape(is_last, is_last.shape + (1,) * (x.ndim - len(indices))), grads[1], 0)
+        grads[1] = where(with_trailing_axes(is_last, x.ndim - len(indices)), grads[1], 0)
     return grads
 
 

@@ -27,7 +27,7 @@ from staticgraph.ops.operands import as_int, as_real, as_value, promote
 from staticgraph.ops.reductions import sum
 from staticgraph.ops.registry import OpLike, composite, per_input
 from staticgraph.ops.state import TRAIN_MODE, assign
-from staticgraph.ops.views import spread, sum_to, with_shape
+from staticgraph.ops.views import spread, sum_to, with_shape, with_trailing_axes
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
 
@@ -121,7 +121,7 @@ def rms_norm(x: ValueLike, weight: ValueLike | None = None, eps: float | None = 
 
 
 def _per_channel(vector: Value, x: Value) -> Value:
-    return None if vector is None else with_shape(vector, vector.shape + (1,) * (x.ndim - 2))
+    return None if vector is None else with_trailing_axes(vector, x.ndim - 2)
 
 
 def _group_means(per_channel: Value, num_groups: int) -> Value:

@@ -24,7 +24,7 @@ from staticgraph.ops.operands import as_float, as_int, as_value
 from staticgraph.ops.reductions import max, min, sum
 from staticgraph.ops.registry import KEEPS_FINITE, OpDef, composite, per_input
 from staticgraph.ops.shapes import pad_with_zeros
-from staticgraph.ops.views import OVERLAP_ADD, SLICE, WINDOWS, move_axis, with_last_axis, with_shape
+from staticgraph.ops.views import OVERLAP_ADD, SLICE, WINDOWS, move_axis, with_last_axis, with_shape, with_trailing_axes
 
 __all__ = ["avg_pool2d", "avg_pool3d", "max_pool2d", "max_pool3d"]
 
@@ -63,7 +63,7 @@ class _Windows:
         return WINDOWS(image, sizes=self.kernel_size, **self.steps)
 
     def per_window(self, x: Value) -> Value:
-        return with_shape(x, (*x.shape, *[1] * len(self.within)))
+        return with_trailing_axes(x, len(self.within))
 
     def inside(self) -> Value:
         """Where the padded image is the input's own."""

@@ -19,7 +19,7 @@ from staticgraph.ops.operands import as_choice, as_real, as_value, promote
 from staticgraph.ops.reductions import widened
 from staticgraph.ops.registry import composite, no_gradient
 from staticgraph.ops.sorting import argsort
-from staticgraph.ops.views import concat, with_shape
+from staticgraph.ops.views import concat, with_trailing_axes
 
 __all__ = ["interp", "searchsorted", "segment_sum"]
 
@@ -30,7 +30,7 @@ def _count_leading(table: Value, holds: Callable[[Value], Value], shape: Shape) 
     """For each place in `shape`, how many entries of the table a test holds for. Those must be its first."""
     (size,) = table.shape
     if not isinstance(size, Dim) and size <= _LONGEST_COUNTED:
-        return holds(with_shape(table, (size, *[1] * len(shape)))).sum(0)
+        return holds(with_trailing_axes(table, len(shape))).sum(0)
 
     def halve(place: Value, span: Value | int) -> tuple[Value, Value | int]:
         """Each answer lies from `place` to `place + span`."""

@@ -13,7 +13,7 @@ from staticgraph.ops.elementwise import add_n, where
 from staticgraph.ops.gathering import GATHER, SCATTER
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.reductions import sum
-from staticgraph.ops.views import move_axis, replaced, spread, with_shape
+from staticgraph.ops.views import move_axis, replaced, spread, with_trailing_axes
 
 _MAX_UNROLLED = 6
 
@@ -49,7 +49,7 @@ class Taps(NamedTuple):
 
     def _weighted(self, terms: Value, weights: Any, axis: int) -> Value:
         trailing = terms.ndim - axis - weights.ndim
-        factors = with_shape(as_value(weights, terms.dtype), (*weights.shape, *[1] * trailing))
+        factors = with_trailing_axes(as_value(weights, terms.dtype), trailing)
         return where(factors == 0, 0, terms * factors) if self.skips_zeros else terms * factors
 
     def _transposed(self, size: int) -> Taps:

@@ -106,6 +106,16 @@ def with_last_axis(x: Value) -> Value:
     return RESHAPE(x, shape=(*x.shape, 1))
 
 
+def with_trailing_axes(x: V, count: int) -> V:
+    """With so many new axes of size 1 at the end."""
+    return with_shape(x, x.shape + (1,) * count)
+
+
+def with_leading_axes(x: V, count: int) -> V:
+    """With so many new axes of size 1 in front."""
+    return with_shape(x, (1,) * count + x.shape)
+
+
 def _infer_transpose(x: Spec, axes: tuple[int, ...]) -> Spec:
     check_axes(axes, x.ndim)
     expect(len(axes) == x.ndim, f"all the axes of {x}", axes)

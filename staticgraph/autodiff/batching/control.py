@@ -36,7 +36,7 @@ from staticgraph.ops.operands import as_value
 from staticgraph.ops.reductions import SUM, max_or_zero
 from staticgraph.ops.statistics import any as any_of
 from staticgraph.ops.tracing import close
-from staticgraph.ops.views import with_shape
+from staticgraph.ops.views import with_trailing_axes
 
 if TYPE_CHECKING:
     from staticgraph.autodiff.batching.replay import Batcher
@@ -62,7 +62,7 @@ def _as_rows(values: Sequence[Value], batched: Sequence[bool], axis: int = 0) ->
 
 
 def _select(active: Value, new: Value, old: Any, axis: int = 0) -> Value:
-    return where(with_shape(active, (*active.shape, *[1] * (new.ndim - axis - 1))), new, old)
+    return where(with_trailing_axes(active, new.ndim - axis - 1), new, old)
 
 
 def _filled_with_active(active: Value, items: Sequence[Rows]) -> list[Rows]:

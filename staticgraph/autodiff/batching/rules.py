@@ -19,7 +19,7 @@ from staticgraph.ops.axes import POINTWISE, SUMMED, AxisRule, Split
 from staticgraph.ops.creation import iota_along
 from staticgraph.ops.inference import infer
 from staticgraph.ops.registry import Kind
-from staticgraph.ops.views import inserted, replaced, with_shape
+from staticgraph.ops.views import inserted, replaced, with_leading_axes, with_shape
 
 _SOME_SIZE = symbol("rows", "unnamed")  # stands for the batch when an op is asked for its splits, which skip axes of 1
 
@@ -70,7 +70,7 @@ def _by_broadcasting(op: Op, axes: AxisRule, operands: Sequence[Rows], size: Siz
     first = operands[0]
     if cores[0] and isinstance(first, Value) and (op.definition.is_composite or op.definition.is_identity):
         # The others may have to broadcast to this one, as a mask does.
-        values[0] = along(with_shape(first, (1,) * (rank + cores[0] - first.ndim) + first.shape), axis, size)
+        values[0] = along(with_leading_axes(first, rank + cores[0] - first.ndim), axis, size)
     if axes.shape is None:
         return [Batched(y, axis) for y in apply(op.definition, values, op.attrs)]
     shape = op.outputs[0].shape

@@ -10,7 +10,7 @@ from staticgraph.ir.dataflow import dependents
 from staticgraph.ir.dims import Shape, Size
 from staticgraph.ir.graph import Block, Variable
 from staticgraph.ir.value import Spec, Value
-from staticgraph.ops.views import inserted, move_axis, removed, spread, with_shape
+from staticgraph.ops.views import inserted, move_axis, removed, spread, with_leading_axes, with_shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ def broadcasting(rows: Rows, rank: int, axis: int) -> Value | None:
     """The operand for an op that broadcasts its rows to `rank` axes, and has the batch on `axis`."""
     if isinstance(rows, Batched):
         missing = rank - len(rows.shape)
-        return move_axis(with_shape(rows.value, (1,) * missing + rows.value.shape), rows.axis + missing, axis)
+        return move_axis(with_leading_axes(rows.value, missing), rows.axis + missing, axis)
     if rows is None or axis <= rank - rows.ndim:
         return rows
     return with_shape(rows, inserted(rows.shape, axis - (rank - rows.ndim), 1))

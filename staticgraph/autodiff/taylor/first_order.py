@@ -14,7 +14,7 @@ from staticgraph.ops.apply import apply
 from staticgraph.ops.axes import SUMMED
 from staticgraph.ops.creation import zeros_like
 from staticgraph.ops.elementwise import add_n
-from staticgraph.ops.views import BROADCAST_TO, replaced, spread, with_shape
+from staticgraph.ops.views import BROADCAST_TO, replaced, spread, with_leading_axes
 
 Tangents: TypeAlias = Sequence[Value | None]
 
@@ -77,7 +77,7 @@ def unrepeated(value: Value) -> Value:
     source = value
     while isinstance(source, Variable) and source.op is not None and source.op.definition is BROADCAST_TO:
         source = source.op.operands[0]
-    return with_shape(source, (1,) * (value.ndim - source.ndim) + source.shape)
+    return with_leading_axes(source, value.ndim - source.ndim)
 
 
 def apply_once_for_all_rows(call: Call, operands: Sequence[Any]) -> list[Value]:

@@ -11,11 +11,11 @@ from staticgraph.errors import UnsupportedError
 from staticgraph.onnx.converters import elementwise, layers, resize, shapes
 from staticgraph.onnx.converters.table import CONVERTERS, Node, Numbers, Statistic, converts
 from staticgraph.ops.operands import as_axis, as_value
-from staticgraph.ops.views import with_shape
+from staticgraph.ops.views import with_trailing_axes
 
 
 def _aligned_at(b: Any, axis: int, rank: int) -> Any:
-    return with_shape(b, b.shape + (1,) * (rank - as_axis(axis, rank) - b.ndim))
+    return with_trailing_axes(b, rank - as_axis(axis, rank) - b.ndim)
 
 
 def _with_explicit_broadcast(op_type: str) -> None:

@@ -20,7 +20,7 @@ from staticgraph.ops.operands import as_float, check_dtypes, promote
 from staticgraph.ops.products import as_rows
 from staticgraph.ops.registry import Finiteness, GradientRule, Kind, OpDef, define
 from staticgraph.ops.shapes import diagonal
-from staticgraph.ops.views import slice_axis, sum_to, with_last_axis, with_shape
+from staticgraph.ops.views import slice_axis, sum_to, with_last_axis, with_shape, with_trailing_axes
 
 
 class LinAlgError(InvalidValueError, np.linalg.LinAlgError):
@@ -113,7 +113,7 @@ def per_column(vector: Value) -> Value:
 
 
 def per_matrix(number: Value) -> Value:
-    return with_shape(number, (*number.shape, 1, 1))
+    return with_trailing_axes(number, 2)
 
 
 def outer_products(u: Value, v: Value, shape: Shape) -> Value:

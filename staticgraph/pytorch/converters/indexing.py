@@ -12,7 +12,7 @@ from staticgraph.ir.dtypes import bool_, is_float
 from staticgraph.ir.value import Spec
 from staticgraph.ops.creation import iota_along
 from staticgraph.ops.operands import as_value
-from staticgraph.ops.views import spread, with_shape
+from staticgraph.ops.views import spread, with_shape, with_trailing_axes
 from staticgraph.pytorch.converters.shapes import at_least_1d, with_gradient_of
 from staticgraph.pytorch.converters.table import converts
 
@@ -45,7 +45,7 @@ def _index_put(x: Any, indices: Sequence[Any], value: Any, accumulate: bool) -> 
     axis, first = next((axis, index) for axis, index in enumerate(indices) if index is not None)
     if first.dtype is not bool_:
         return ops.index_put(x, _as_tuple(indices), value, accumulate)
-    mask = with_shape(first, first.shape + (1,) * (x.ndim - axis - first.ndim))
+    mask = with_trailing_axes(first, x.ndim - axis - first.ndim)
     value = as_value(with_shape(value, value.shape[-x.ndim :]), x.dtype)
     return ops.where(mask, x + value if accumulate else value, x)
 
