@@ -7,7 +7,7 @@ import io
 import os
 import sys
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,13 @@ from staticgraph.errors import Error, FileError, InvalidValueError, Source
 from staticgraph.executor import Executor
 from staticgraph.io.opening import OpenedFile, open_file
 from staticgraph.ir.dtypes import is_inexact
-from staticgraph.ir.printing import format_bytes, format_table, format_text
-from staticgraph.ir.program import Program
+from staticgraph.ir.printing import counted, format_bytes, format_table, format_text
+from staticgraph.ir.program import MAX_NODES, Program
 from staticgraph.profiler import profile
-from staticgraph.viz import listing, to_dot
-from staticgraph.viz.drawing import MAX_NODES
-from staticgraph.viz.labels import counted
+from staticgraph.viz import listing, to_dot, to_html
 from staticgraph.viz.stages import DEFAULT_SIZE, STAGES, default_fetches, feed_shapes
 
+_Command = Callable[[OpenedFile, argparse.Namespace], str]  # returns what to print
 _FILES = "a program's JSON, an inference model or an .onnx file"
 
 
@@ -58,9 +57,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="The exit code is 0 on success, 1 after an error and 2 for wrong usage.",
     )
     parser.add_argument("--version", action="version", version=f"staticgraph {staticgraph.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{show,dot,profile}")
+    commands = parser.add_subparsers(required=True, metavar="{show,dot,html,profile}")
 
-    def command(name: str, function: Any, purpose: str, files: str = _FILES) -> argparse.ArgumentParser:
+    def command(name: str, function: _Command, purpose: str, files: str = _FILES) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
         sub.set_defaults(command=function)
         sub.add_argument("file", help=files)
@@ -78,9 +77,12 @@ def _parser() -> argparse.ArgumentParser:
     dot.add_argument("-o", "--output", metavar="PATH", help="a .dot, .svg, .png or .pdf file (default: print the DOT)")
     dot.add_argument("--depth", type=int, help="how many levels of scopes are open")
     dot.add_argument("--around", metavar="NAME", help="draw only what is near this variable")
+    dot.add_argument("--scope", metavar="NAME", help="draw only this layer or name scope")
     dot.add_argument(
         "--max-nodes", type=int, default=MAX_NODES, help=f"fold above this (default {MAX_NODES}; 0: never)"
     )
+    html = command("html", _html, "write one offline page to explore the graph in")
+    html.add_argument("-o", "--output", metavar="PATH", help="the page's file (default: print the HTML)")
     timing = command("profile", _profile, "time the kernels of a run")
     timing.add_argument("--feed", metavar="NPZ", help="feeds by name (default: random floats, and zeros for the rest)")
     timing.add_argument("--by", choices=("line", "kernel", "op", "scope", "role"), default="kernel", help="the rows")
@@ -89,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument("--threads", type=int, help="default: all cores")
     timing.add_argument("--trace", metavar="PATH", help="also write a Chrome trace")
     timing.add_argument("--dot", metavar="PATH", help="also draw the graph, shaded by time")
+    timing.add_argument("--html", metavar="PATH", help="also write the page to explore, shaded by time")
     return parser
 
 
@@ -104,10 +107,9 @@ def _open(path: str) -> OpenedFile:
         return open_file(path)
     executor = Executor()
     program, feed_names, fetch_targets = staticgraph.onnx.load(path, executor)
-    for op in (
-        op for block in program.global_block().walk() for op in block.ops
-    ):  # or they would all point at this command
-        op.origin = op.origin._replace(source=Source(f"{path}:0"))
+    for block in program.global_block().walk():
+        for op in block.ops:  # or they would all point at this command
+            op.origin = op.origin._replace(source=Source(f"{path}:0"))
     return OpenedFile("ONNX model", program, feed_names, fetch_targets, executor.scope.arrays)
 
 
@@ -165,9 +167,15 @@ def _show(file: OpenedFile, options: argparse.Namespace) -> str:
 
 
 def _dot(file: OpenedFile, options: argparse.Namespace) -> str:
-    view = {"depth": options.depth, "around": options.around, "max_nodes": options.max_nodes or None}
+    view = {name: getattr(options, name) for name in ("depth", "around", "scope")}
+    view["max_nodes"] = options.max_nodes or None
     source = to_dot(_program(file, options), options.output, **view, **_stage_arguments(file, options))
     return "" if options.output else source.rstrip("\n")
+
+
+def _html(file: OpenedFile, options: argparse.Namespace) -> str:
+    page = to_html(_program(file, options), options.output, **_stage_arguments(file, options))
+    return "" if options.output else page.rstrip("\n")
 
 
 def _read_feed(path: str) -> dict[str, np.ndarray]:
@@ -194,5 +202,7 @@ def _profile(file: OpenedFile, options: argparse.Namespace) -> str:
         result.to_chrome_trace(options.trace)
     if options.dot:
         result.to_dot(options.dot)
+    if options.html:
+        result.to_html(options.html)
     shapes = ", ".join(f"{format_text(name)} {list(array.shape)}" for name, array in feed.items())
     return f"feeds    {shapes or 'none'}\n{result.table(options.by, options.top or None)}"

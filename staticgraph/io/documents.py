@@ -10,7 +10,7 @@ from typing import Any
 from staticgraph.errors import InvalidValueError
 
 PROGRAM, CHECKPOINT, INFERENCE_MODEL = "staticgraph.program", "staticgraph.checkpoint", "staticgraph.inference_model"
-VERSIONS = {PROGRAM: 1, CHECKPOINT: 1, INFERENCE_MODEL: 1}
+VERSIONS = {PROGRAM: 2, CHECKPOINT: 1, INFERENCE_MODEL: 2}
 _READERS = {PROGRAM: "Program.from_json", CHECKPOINT: "sg.load", INFERENCE_MODEL: "sg.load_inference_model"}
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
 

@@ -15,6 +15,7 @@ from staticgraph.io.values import decode, decode_dtype
 from staticgraph.ir.dims import check_shape
 from staticgraph.ir.graph import Block, Op, Origin, Variable
 from staticgraph.ir.program import Program
+from staticgraph.ir.scopes import Level, with_levels
 from staticgraph.ir.value import Spec
 from staticgraph.ops.registry import REGISTRY, OpDef
 from staticgraph.passes.public.verification import verify
@@ -61,10 +62,17 @@ def _one_of(item: str, choices: tuple[str, ...], what: str) -> str:
 
 
 def _origin(entry: Any) -> Origin:
-    fields(entry, "an origin", _ORIGIN)
+    fields(entry, "an origin", _ORIGIN, {"levels": list})
     source = Source(f"{entry['file']}:{_count(entry['line'], 'a line')}")
     role = _one_of(entry["role"], ("forward", "backward", "optimize"), "a role")
-    return Origin(source, entry["scope"], entry["op"], role, _count(entry["order"], "an order"))
+    scope = with_levels(entry["scope"], map(_level, entry["levels"])) if "levels" in entry else entry["scope"]
+    return Origin(source, scope, entry["op"], role, _count(entry["order"], "an order"))
+
+
+def _level(item: Any) -> Level:
+    if list(map(type, typed(item, list, "a level"))) != [str, str, int]:
+        raise malformed("[name, kind, call] for a level", item)
+    return Level(*item)
 
 
 def _definition(entry: Any, attrs: dict[str, Any]) -> OpDef:

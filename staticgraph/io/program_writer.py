@@ -12,6 +12,7 @@ from staticgraph.errors import UnsupportedError
 from staticgraph.io.values import DTYPE_NAMES, encode
 from staticgraph.ir.graph import Block, Op, Origin, Variable
 from staticgraph.ir.program import Program
+from staticgraph.ir.scopes import Level, levels_of
 from staticgraph.ir.seeds import Seeds
 from staticgraph.ops.registry import REGISTRY
 from staticgraph.passes.public.verification import verify
@@ -47,7 +48,7 @@ def _check_storable(op: Op) -> None:
 class _Writer:
     def __init__(self, tensors: dict[str, np.ndarray] | None) -> None:
         self.tensors = tensors
-        self.origins: dict[Origin, int] = {}
+        self.origins: dict[tuple[Origin, tuple[Level, ...]], int] = {}
 
     def program(self, program: Program) -> dict[str, Any]:
         block, counts = program.global_block(), dict(program.name_counts)
@@ -71,7 +72,7 @@ class _Writer:
             },
             "bypassed": sorted(program.bypassed),
             "name_counts": dict(sorted(counts.items())),
-            "origins": [_origin(origin) for origin in self.origins],
+            "origins": [_origin(origin, levels) for origin, levels in self.origins],
         }
 
     def variable(self, variable: Variable) -> dict[str, Any]:
@@ -96,7 +97,7 @@ class _Writer:
             entry["blocks"] = [self.block(block) for block in op.blocks]
         if op.definition.is_call and has_users_rule(op.definition):
             entry["custom_gradient"] = True
-        entry["origin"] = self.origins.setdefault(op.origin, len(self.origins))
+        entry["origin"] = self.origins.setdefault((op.origin, levels_of(op.origin.scope)), len(self.origins))
         return entry
 
     def block(self, block: Block) -> dict[str, Any]:
@@ -107,10 +108,11 @@ class _Writer:
         }
 
 
-def _origin(origin: Origin) -> dict[str, Any]:
+def _origin(origin: Origin, levels: tuple[Level, ...]) -> dict[str, Any]:
     source = origin.source
     file = PureWindowsPath(source.file).name  # with no folders, which would tell of the machine; it splits at / too
-    return {
-        "file": file, "line": source.line, "scope": origin.scope, "op": origin.op_type, "role": origin.role,
+    entry = {
+        "file": file, "line": source.line, "scope": str(origin.scope), "op": origin.op_type, "role": origin.role,
         "order": origin.order,
     }  # fmt: skip
+    return entry if levels == levels_of(str(origin.scope)) else entry | {"levels": list(map(list, levels))}

@@ -13,11 +13,13 @@ from staticgraph.errors import InvalidTypeError, InvalidValueError
 from staticgraph.ir.graph import Block, Origin
 from staticgraph.ir.names import check_user_name
 from staticgraph.ir.program import Program
+from staticgraph.ir.scopes import within
 
 
 class Context(threading.local):
     block: Block | None = None
     scope = ""
+    sublayer_names: Callable[[], dict[int, str]] = dict  # of the layer that is being called, by their ids
     role = "forward"
     origin: Origin | None = None  # set while ops are recorded on another op's behalf
     reads_latest = True  # off while ops are replayed or differentiated: they keep the state that they read
@@ -178,7 +180,7 @@ def name_scope(name: str) -> Guard:
     check_user_name(name)
 
     def enter() -> using:
-        scope = f"{context.scope}/{name}" if context.scope else name
+        scope = within(context.scope, name)
         check_user_name(scope + "/")
         return using(scope=scope)
 

@@ -33,6 +33,10 @@ def format_text(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_bytes(size: int) -> str:
     power = min((size.bit_length() - 1) // 10, 4) if size else 0
     return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"

@@ -91,6 +91,11 @@ class Program:
             if (name := f"{stem}_{count}") not in self.variables:
                 return name
 
+    def fresh_call(self) -> int:
+        """A number that tells one call of a layer from the others."""
+        self.name_counts["<call>"] = count = self.name_counts.get("<call>", 0) + 1
+        return count
+
     def check_free(self, name: str) -> str:
         """Make sure that nothing has this name. A result that got it by chance gives it up."""
         holder = self.variables.get(name)
@@ -175,14 +180,30 @@ class Program:
         max_nodes: int | None = MAX_NODES,
         feed: Mapping[Any, Any] | None = None,
         fetch_list: Refs | None = None,
+        scope: str | None = None,
     ) -> str:
         """The program as Graphviz DOT text, also written to `path` if one is given. `viz.to_dot` has the options.
 
         >>> main.to_dot("attention.svg", around="scores", depth=2)
         """
         return sg.viz.to_dot(
-            self, path, stage=stage, depth=depth, around=around, max_nodes=max_nodes, feed=feed, fetch_list=fetch_list
-        )
+            self, path, stage=stage, depth=depth, around=around, max_nodes=max_nodes, feed=feed, fetch_list=fetch_list,
+            scope=scope,
+        )  # fmt: skip
+
+    def to_html(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        stage: str = "built",
+        feed: Mapping[Any, Any] | None = None,
+        fetch_list: Refs | None = None,
+    ) -> str:
+        """One offline page to explore the program in, also written to `path` if one is given.
+
+        >>> main.to_html("train.html")
+        """
+        return sg.viz.to_html(self, path, stage=stage, feed=feed, fetch_list=fetch_list)
 
     def to_networkx(self) -> Any:
         """The program as a `networkx` directed graph."""
@@ -199,6 +220,9 @@ class Program:
 
     def _repr_svg_(self) -> str | None:
         return sg.viz.to_svg(self)
+
+    def _repr_html_(self) -> str | None:
+        return sg.viz.views.in_a_notebook(self)
 
     def __reduce__(self) -> Any:
         return Program.from_json, (self.to_json(),), {"startup": self.startup}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, Protocol, Self, TypeVar
@@ -15,6 +16,8 @@ from staticgraph.ir.context import context, converted, current_block, using
 from staticgraph.ir.dtypes import is_differentiable
 from staticgraph.ir.flags import checks_flags
 from staticgraph.ir.graph import Variable
+from staticgraph.ir.program import Program
+from staticgraph.ir.scopes import Level, levels_of, with_levels
 from staticgraph.ir.value import DTypeLike, Initializer, ShapeLike, Value
 from staticgraph.nn.weights import matching_arrays, require_scope
 from staticgraph.ops.apply import block_of
@@ -42,6 +45,28 @@ def _fresh_name(layer: Layer) -> str:
     key = f"<layer>{context.scope}/{stem}"
     counts[key] = counts.get(key, 0) + 1
     return f"{stem}_{counts[key] - 1}"
+
+
+def _scope_of_call(layer: Any, program: Program) -> str:
+    """Names keep the scope in which the layer was made, and its generated name. Pictures get its attribute's."""
+    outer = context.scope.split("/")
+    home = [part for part in layer._scope.split("/") if part and part not in outer]
+    name = context.sublayer_names().get(id(layer)) or layer._name or type(layer).__name__
+    levels = [*levels_of(context.scope), *map(Level, home), Level(name, type(layer).__name__, program.fresh_call())]
+    return with_levels("/".join(filter(None, [*outer, *home, layer._name])), levels)
+
+
+def _sublayer_names(layer: Any) -> dict[int, str]:
+    """The shortest attribute path to each layer below this one, by its id."""
+    names: dict[int, str] = {}
+    pending = collections.deque([("", layer)])
+    while pending:
+        prefix, parent = pending.popleft()
+        for name, item in parent._own():
+            if isinstance(item, Layer) and id(item) not in names:
+                names[id(item)] = prefix + name
+                pending.append((f"{prefix}{name}.", item))
+    return names
 
 
 def members_of(name: str, item: Any) -> Iterator[tuple[str, Any]]:
@@ -84,10 +109,9 @@ class Layer:
         block = current_block() or block_of((*args, *kwargs.values()))
         if block is None:
             return self.forward(*args, **kwargs)
-        outer = context.scope.split("/")
-        parts = [*outer, *(part for part in self._scope.split("/") if part not in outer), self._name]
+        scope, names = _scope_of_call(self, block.program), functools.cache(lambda: _sublayer_names(self))
         is_unguarded = context.is_unguarded or current_block() is None
-        with using(block=block, scope="/".join(filter(None, parts)), is_unguarded=is_unguarded):
+        with using(block=block, scope=scope, sublayer_names=names, is_unguarded=is_unguarded):
             return converted(self.forward)(*args, **kwargs)
 
     @checks_flags

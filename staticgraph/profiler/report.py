@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import json
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from staticgraph.errors import InvalidValueError
 from staticgraph.executor.profiling import Site
 from staticgraph.io.disk import write_atomically
-from staticgraph.ir.graph import Origin
-from staticgraph.ir.printing import describe_origin, format_bytes, format_table, format_text
-from staticgraph.ir.program import Program
-from staticgraph.viz.drawing import MAX_NODES
-from staticgraph.viz.labels import counted
-from staticgraph.viz.nodes import OpNodes, kernel_nodes, main_origins
+from staticgraph.ir.graph import Op, Origin
+from staticgraph.ir.printing import counted, describe_origin, format_bytes, format_table, format_text
+from staticgraph.ir.program import MAX_NODES, Program
+from staticgraph.ir.scopes import levels_of
+from staticgraph.ops.registry import Kind
+from staticgraph.viz.nodes import Node, OpNodes, kernel_nodes, main_origins
+from staticgraph.viz.page import page
 from staticgraph.viz.views import picture
 
 _MAX_OPS_LISTED = 3
@@ -64,14 +65,14 @@ class Profile:
         """The kernels' time by "line", "op", "scope" or "role", slowest first."""
         if by not in _GROUPS:
             raise InvalidValueError(f"profile: expected one of {', '.join(_GROUPS)} to group by, got {by!r}")
-        totals: dict[str, float] = {}
+        totals: dict[str, float] = defaultdict(float)
         for origin, seconds, _ in self._shares():
-            totals[_GROUPS[by](origin)] = totals.get(_GROUPS[by](origin), 0.0) + seconds
+            totals[str(_GROUPS[by](origin))] += seconds
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def _shares(self) -> Iterator[tuple[Origin, float, float]]:
         for kernel in self.kernels:
-            origins = main_origins(kernel) if kernel.calls else ()
+            origins = main_origins(kernel.kind, kernel.origins) if kernel.calls else ()
             for origin in origins:
                 yield origin, kernel.seconds / len(origins), kernel.flops / len(origins)
 
@@ -160,27 +161,48 @@ class Profile:
         stage: str = "built",
         depth: int | None = None,
         max_nodes: int | None = MAX_NODES,
+        scope: str | None = None,
     ) -> str:
         """Like `Program.to_dot` at the stage "built" or "kernels", with each box shaded by its share of the time."""
+        return picture(self._timed_nodes(stage), path, depth, max_nodes, scope)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None, *, stage: str = "built") -> str:
+        """Like `Program.to_html` at the stage "built" or "kernels", with each box shaded by its share of the time."""
+        return page(self._timed_nodes(stage), path)
+
+    def _timed_nodes(self, stage: str) -> list[Node]:
         if stage == "kernels":
             nodes = kernel_nodes(self._sites)
             for node, kernel in zip(nodes, self.kernels):
                 node.seconds = kernel.seconds
-        elif stage == "built":
-            nodes = OpNodes(self._program.global_block().ops, self._program.declared()).nodes
-            # Ops of one type on one line cannot be told apart once they are fused, so they share their time.
-            twins = Counter(origin for node in nodes for origin in node.origins)
-            totals: dict[Origin, float] = {}
-            for origin, seconds, _ in self._shares():
-                totals[origin] = totals.get(origin, 0.0) + seconds
-            for node in nodes:
-                node.seconds = sum(totals.get(origin, 0.0) / twins[origin] for origin in node.origins)
-        else:
+            return nodes
+        if stage != "built":
             raise InvalidValueError(f"profile: expected the stage 'built' or 'kernels', got {stage!r}")
-        return picture(nodes, path, depth, max_nodes)
+        nodes = OpNodes(self._program.global_block().ops, self._program.declared()).nodes
+        # Ops of one type on one line in one call of a layer cannot be told apart once they are fused.
+        twins: dict[Hashable, list[Node]] = defaultdict(list)
+        for node in nodes:
+            if node.op is not None:
+                twins[_call_of(node.op.origin)].append(node)
+        totals: dict[Hashable, float] = defaultdict(float)
+        for origin, seconds, _ in self._shares():
+            totals[_call_of(origin)] += seconds
+        for key, alike in twins.items():
+            working = [node for node in alike if node.op is not None and _takes_time(node.op)] or alike
+            for node in working:
+                node.seconds = totals[key] / len(working)
+        return nodes
 
     def __repr__(self) -> str:
         return self.table()
+
+
+def _call_of(origin: Origin) -> Hashable:
+    return origin, levels_of(origin.scope)
+
+
+def _takes_time(op: Op) -> bool:
+    return op.definition.kind is not Kind.VIEW and not op.definition.is_identity
 
 
 def _duration(seconds: float) -> str:

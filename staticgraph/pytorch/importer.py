@@ -121,7 +121,7 @@ def _report_unsupported(steps: Sequence[Step]) -> None:
     lines: dict[str, None] = {}
     for step in all_steps(steps):
         if step.op == "unsupported":
-            (op, source, _), reason = step.location, step.args[0]
+            op, source, reason = step.location.op, step.location.source, step.args[0]
             detail = "" if reason in ("", op) else f" (needs {reason})"
             lines[f"\n  {op}{detail}, at {source}"] = None
     if lines:

@@ -9,6 +9,7 @@ from typing import Any
 from staticgraph.errors import UNKNOWN_SOURCE, user_source
 from staticgraph.ir.context import context, using
 from staticgraph.ir.graph import Origin
+from staticgraph.ir.scopes import within
 from staticgraph.ir.value import Spec
 from staticgraph.ops.operands import as_value
 from staticgraph.ops.views import with_shape
@@ -61,7 +62,7 @@ class Replay:
 
     def at(self, location: Location) -> using:
         """Errors, profiles and pictures then name the module's own line and path."""
-        scope = "/".join(filter(None, [context.scope, *location.module.split(".")]))
+        scope = within(context.scope, location.module.replace(".", "/"), location.calls)
         source = user_source() if location.source == UNKNOWN_SOURCE else location.source
         return using(scope=scope, origin=Origin(source, scope, location.op.removesuffix("_"), context.role))
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.errors import Source
+from staticgraph.ir.scopes import Level
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,6 +36,7 @@ class Location(NamedTuple):
     op: str
     source: Source
     module: str  # the path of the submodule, such as "encoder.layers.0"
+    calls: tuple[Level, ...] = ()  # of the submodules that it is in
 
 
 @dataclasses.dataclass(eq=False)

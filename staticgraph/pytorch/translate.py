@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from staticgraph.errors import UNKNOWN_SOURCE, Source, UnsupportedError
 from staticgraph.ir.dtypes import bool_, float64, int64, is_differentiable
+from staticgraph.ir.scopes import Level
 from staticgraph.pytorch import decomposing, sizes
 from staticgraph.pytorch.aliases import Cell, Detached, Traced, View
 from staticgraph.pytorch.converters import CONVERTERS, find_converter
@@ -47,9 +48,14 @@ def _may_stand_for(value: Any, copy: Ref) -> bool:
 
 def _location(node: torch.fx.Node, outer: Location) -> Location:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    module, calls = "", []
+    for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
+        if path:  # the key of a repeated call ends in @1, @2 and so on
+            count, class_name = key.rpartition("@")[2], getattr(kind, "__name__", kind).rpartition(".")[2]
+            calls.append(Level(path.removeprefix(f"{module}."), class_name, int(count) if count.isdecimal() else 0))
+        module = path
     name = decomposing.short_name(node.target) if isinstance(node.target, OpOverload) else node.target.__name__
-    return Location(name, Source(":".join(frames[-1])) if frames else outer.source, modules[-1] if modules else "")
+    return Location(name, Source(":".join(frames[-1])) if frames else outer.source, module, tuple(calls))
 
 
 class Translator:

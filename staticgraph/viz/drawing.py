@@ -10,10 +10,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from staticgraph.ir.printing import counted
 from staticgraph.ir.program import MAX_NODES
+from staticgraph.ir.scopes import COMPOSITE
 from staticgraph.viz import labels
 from staticgraph.viz.folding import Box, Cluster, by_phase, fold, nested
-from staticgraph.viz.nodes import Node, Phase
+from staticgraph.viz.nodes import CONTROL, GRADIENT, Node, Phase
 
 _ROWS_ON_A_SCREEN = 12
 _CHARACTERS_ON_A_SCREEN = 170
@@ -23,12 +25,17 @@ _INK, _FAINT = "#1f2937", "#6b7280"
 # The fills step down in lightness and the outlines differ, so the kinds stay apart in grey.
 _STYLES = {
     "feed": {"fillcolor": "#ffffff", "shape": "ellipse", "style": "filled", "margin": "0.02"},
+    "from outside": {"fillcolor": "#f3f4f6", "style": "filled,rounded,dashed"},
     "parameter or state": {"fillcolor": "#fef9c3", "shape": "note", "style": "filled"},
     "forward": {"fillcolor": "#dbeafe", "style": "filled,rounded"},
     "gradient": {"fillcolor": "#fbb673", "style": "filled"},
     "optimizer": {"fillcolor": "#166534", "style": "filled", "fontcolor": "#ffffff"},
 }
-_STYLE_OF = {"data": "feed", "state": "parameter or state", "backward": "gradient", "optimize": "optimizer"}
+_STYLE_OF = {
+    "data": "feed", "outside": "from outside", "state": "parameter or state", "backward": "gradient",
+    "optimize": "optimizer",
+}  # fmt: skip
+_FRAME_STYLES = {CONTROL: "bold", COMPOSITE: "rounded,dashed", GRADIENT: "rounded,dashed"}
 _HEAT = ("#ffffff", "#fee5d9", "#fcae91", "#fb6a4a", "#a50f15")
 
 
@@ -38,6 +45,15 @@ def draw(nodes: Sequence[Node], max_nodes: int | None, depth: int | None) -> str
         return Drawing(nodes).whole(phases)
     budgets = _budgets(list(phases), len(nodes) * len(phases) if max_nodes is None else max_nodes)
     return Drawing(nodes).columns({phase: fold(members, budgets[phase], depth) for phase, members in phases.items()})
+
+
+def draw_layer(nodes: Sequence[Node], max_nodes: int | None, depth: int | None) -> str:
+    """Whoever opens a layer wants its detail, but the edges to its gradient would tangle all but the smallest."""
+    phases = by_phase(nodes)
+    if max_nodes is None or len(phases) == 1 or len(nodes) <= min(max_nodes, MAX_NODES // 2):
+        return draw(nodes, max_nodes, depth)
+    budget = max(max_nodes // len(phases), 1)
+    return Drawing(nodes).columns({phase: fold(members, budget, depth) for phase, members in phases.items()})
 
 
 def _budgets(phases: Sequence[Phase], total: int) -> dict[Phase, int]:
@@ -106,7 +122,7 @@ class Drawing:
         for phase, cluster in clusters.items():
             nodes = cluster.nodes()
             read = sorted(
-                {x.phase for node in nodes for x in node.inputs if x.kind != "state"} - {phase},
+                {x.phase for node in nodes for x in node.inputs if x.kind not in ("state", "outside")} - {phase},
                 key=lambda other: other.position,
             )
             details = [labels.work_count(nodes) + self.share(nodes, ", "), _reading(read) or " "]
@@ -151,8 +167,8 @@ class Drawing:
                 self.add_box(graph, item)
                 continue
             with graph.subgraph(name=f"cluster_{next(self.serials)}") as inner:
-                style = "rounded" if item.level.owner is None else "bold"
-                inner.attr(label=f"<{labels.markup(item.level.title)}>", labeljust="l", fontsize="10", margin="6")
+                style = _FRAME_STYLES.get(item.frame.kind, "rounded")
+                inner.attr(label=f"<{labels.markup(item.frame.title)}>", labeljust="l", fontsize="10", margin="6")
                 inner.attr(style=style, color=_FAINT)
                 self.add_items(inner, item)
 
@@ -162,7 +178,7 @@ class Drawing:
         title, details, tooltip = labels.describe(box, self.width, self.is_folded)
         kind = _STYLE_OF.get(first.kind) or _STYLE_OF.get(first.phase.role, "forward")
         style = dict(_STYLES[kind])
-        if self.seconds and first.kind not in ("data", "state"):
+        if self.seconds and not first.is_declared:
             heat = sum(node.seconds for node in box.nodes) / self.hottest
             step = min(int(heat * len(_HEAT)), len(_HEAT) - 1)
             style |= {"fillcolor": _HEAT[step], "fontcolor": "#ffffff" if step == len(_HEAT) - 1 else _INK}
@@ -177,7 +193,7 @@ class Drawing:
         if first is self.centre:
             style |= {"penwidth": "3", "color": "#dc2626"}
         if first in self.hidden:
-            details = [*details, f"+ {labels.counted(self.hidden[first], 'edge')} not shown"]
+            details = [*details, f"+ {counted(self.hidden[first], 'edge')} not shown"]
         graph.node(name, labels.label(title, details), tooltip=labels.tooltip(tooltip or title), **style)
 
     def edges(self) -> list[tuple[str, str, bool]]:

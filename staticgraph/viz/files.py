@@ -13,11 +13,15 @@ from staticgraph.io.disk import write_atomically
 _TEXT, _RENDERED = ("", ".dot", ".gv", ".txt"), (".svg", ".png", ".pdf")
 
 
+def has_graphviz() -> bool:
+    return shutil.which("dot") is not None
+
+
 def render(source: str, format: str) -> bytes:
     program = shutil.which("dot")
     if program is None:
         raise MissingDependencyError(
-            f"drawing a {format.upper()} needs Graphviz's `dot` program: install it with `apt install graphviz`, "
+            "laying out a picture needs Graphviz's `dot` program: install it with `apt install graphviz`, "
             "`brew install graphviz` or `conda install graphviz`, or write a .dot file"
         )
     done = subprocess.run([program, f"-T{format}"], input=source.encode(), capture_output=True)
@@ -27,9 +31,13 @@ def render(source: str, format: str) -> bytes:
     return done.stdout
 
 
-def write_picture(source: str, path: str | os.PathLike[str]) -> None:
+def check_path(path: object, caller: str) -> None:
     if not isinstance(path, str | os.PathLike):
-        raise InvalidTypeError(f"to_dot: expected a path, got {type(path).__name__}")
+        raise InvalidTypeError(f"{caller}: expected a path, got {type(path).__name__}")
+
+
+def write_picture(source: str, path: str | os.PathLike[str]) -> None:
+    check_path(path, "to_dot")
     suffix = Path(path).suffix.lower()
     if suffix not in _TEXT + _RENDERED:
         raise InvalidValueError(f"to_dot: expected a .dot, .svg, .png or .pdf file, got {os.fspath(path)!r}")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from staticgraph.viz.nodes import Level, Node, Phase
+from staticgraph.viz.nodes import Frame, Node, Phase
 
 _MAX_FEEDS_APART = 4
 
@@ -23,7 +22,7 @@ class Box:
 
 @dataclass(eq=False)
 class Cluster:
-    level: Level
+    frame: Frame
     items: list[Cluster | Box] = field(default_factory=list)
 
     def boxes(self) -> Iterator[Box]:
@@ -47,51 +46,41 @@ def by_phase(nodes: Sequence[Node]) -> dict[Phase, list[Node]]:
 def nested(nodes: Sequence[Node], is_crowded: bool = False) -> Cluster:
     """Every node in a box, inside the clusters of its path.
 
+    No value leaves a cluster and comes back to it, so folding one makes no cycle: where that would happen, as in a
+    name scope that is entered twice, a second cluster starts.
+
     In a crowd, one box holds all of a loop's arguments, and one the whole gradient of an op.
     """
-    root = Cluster(Level(""))
-    children: dict[tuple[Cluster, Level], Cluster] = {}
+    root = Cluster(Frame(""))
+    children: dict[tuple[Cluster, Frame], tuple[int, Cluster]] = {}  # the latest of each frame, with its position
+    positions: dict[tuple[Cluster, Node], int] = {}  # of the item that holds the node
     for node in nodes:
-        cluster = root
-        for level in node.path:
-            if (cluster, level) not in children:
-                children[cluster, level] = Cluster(level)
-                cluster.items.append(children[cluster, level])
-            cluster = children[cluster, level]
+        cluster, sources = root, [source for source in node.inputs if not source.is_declared]
+        for frame in node.path:
+            position, child = children.get((cluster, frame), (0, None))
+            if child is None or any(positions.get((cluster, source), 0) > position for source in sources):
+                position, child = children[cluster, frame] = len(cluster.items), Cluster(frame)
+                cluster.items.append(child)
+            positions[cluster, node], cluster = position, child
         last = cluster.items[-1] if is_crowded and cluster.items else None
         is_part = node.kind == "argument" or (node.kind == "op" and node.phase.role == "backward")
         if is_part and isinstance(last, Box) and last.nodes[0].origins == node.origins:
             last.nodes.append(node)
         else:
             cluster.items.append(Box([node]))
+        positions[cluster, node] = len(cluster.items) - 1
     return root
-
-
-def neighbourhood(nodes: Sequence[Node], centre: Node, hops: int, limit: int | None) -> list[Node]:
-    """The nearest nodes that the centre depends on or that depend on it, in their own order."""
-    readers: dict[Node, list[Node]] = {node: [] for node in nodes}
-    for node in nodes:
-        for source in node.inputs:
-            readers[source].append(node)
-    found, pending = {centre}, deque([(centre, True, hops), (centre, False, hops)])
-    while pending:
-        node, is_upstream, left = pending.popleft()
-        for other in (node.inputs if is_upstream else readers[node]) if left else ():
-            if other not in found and (limit is None or len(found) < limit):
-                found.add(other)
-                pending.append((other, is_upstream, left - 1))
-    return [node for node in nodes if node in found]
 
 
 def fold(nodes: Sequence[Node], budget: int, depth: int | None) -> Cluster:
     """One phase in at most `budget` boxes, or as few more as opening `depth` levels of scopes takes."""
-    feeds = [node for node in nodes if node.kind == "data"]
-    work = [node for node in nodes if node.kind not in ("data", "state")]
+    feeds = [node for node in nodes if node.kind in ("data", "outside")]
+    work = [node for node in nodes if not node.is_declared]
     feed_boxes = [Box([feed]) for feed in feeds]
     if len(feeds) > min(_MAX_FEEDS_APART, budget // 3):
         feed_boxes = [Box(feeds)] if budget > 1 or not work else []
     budget = max(budget - len(feed_boxes), 1)
-    tree, crossings = nested(work, is_crowded=len(work) > budget), _crossings(work)
+    tree, crossings = nested(work, is_crowded=len(work) > budget), crossings_of(work)
     if depth is None:
         fitting = (d for d in range(tree.height(), 0, -1) if _room(_open(tree, d), len(work)) <= budget)
         opened = _open(tree, next(fitting, 0))
@@ -104,7 +93,7 @@ def fold(nodes: Sequence[Node], budget: int, depth: int | None) -> Cluster:
         middle = (low + high) // 2
         low, high = (low, middle) if _count(opened, middle) <= budget else (middle + 1, high)
     result = _merge_runs(opened, low, crossings)
-    _absorb(result, [node for node in nodes if node.kind == "state" or (node.kind == "data" and not feed_boxes)])
+    _absorb(result, [node for node in nodes if node.kind == "state" or (node.is_declared and not feed_boxes)])
     result.items[:0] = feed_boxes
     return result
 
@@ -114,10 +103,10 @@ def _open(cluster: Cluster, depth: int) -> Cluster:
     items: list[Cluster | Box] = []
     for item in cluster.items:
         if isinstance(item, Cluster):
-            items.append(_open(item, depth - 1) if depth else Box(item.nodes(), item.level.title or " "))
+            items.append(_open(item, depth - 1) if depth else Box(item.nodes(), item.frame.title or " "))
         else:
             items.append(Box(list(item.nodes)))
-    return Cluster(cluster.level, items)
+    return Cluster(cluster.frame, items)
 
 
 def _runs(cluster: Cluster) -> Iterator[Cluster | Box | list[Box]]:
@@ -152,13 +141,13 @@ def _merge_runs(cluster: Cluster, run_length: int, crossings: dict[Node, int]) -
             inner = _merge_runs(run, run_length, crossings)
             (only, *others) = inner.items
             if not others and isinstance(only, Box):  # a frame around one box would say no more than a title
-                items.append(Box(only.nodes, "/".join(filter(None, [run.level.title, only.title])) or " "))
+                items.append(Box(only.nodes, "/".join(filter(None, [run.frame.title, only.title])) or " "))
             else:
                 items.append(inner)
-    return Cluster(cluster.level, items)
+    return Cluster(cluster.frame, items)
 
 
-def _crossings(nodes: Sequence[Node]) -> dict[Node, int]:
+def crossings_of(nodes: Sequence[Node]) -> dict[Node, int]:
     """For each node, how many values of earlier nodes are read by it or after it."""
     last_reader = {source: i for i, node in enumerate(nodes) for source in node.inputs}
     changes = [0] * (len(nodes) + 1)
@@ -169,8 +158,8 @@ def _crossings(nodes: Sequence[Node]) -> dict[Node, int]:
     return dict(zip(nodes, itertools.accumulate(changes)))
 
 
-def _merge(boxes: Sequence[Box], count: int, crossings: dict[Node, int]) -> Iterator[Box]:
-    """At most `count` boxes of about one size, cut where the fewest values cross, as they do between two layers."""
+def cut(boxes: Sequence[Box], count: int, crossings: dict[Node, int]) -> list[slice]:
+    """At most `count` runs of about one length, cut where the fewest values cross, as they do between two layers."""
     size = len(boxes) / count
     # The gradient of an op may start with the sum of a fan-out, and the narrow place is after that.
     widths = {i: min(crossings[node] for node in boxes[i].nodes[:2]) for i in range(1, len(boxes))}
@@ -188,10 +177,17 @@ def _merge(boxes: Sequence[Box], count: int, crossings: dict[Node, int]) -> Iter
         ideals = [(part * size, bisect.bisect_left(allowed, part * size)) for part in range(1, count)]
         nearest = {min(allowed[i - 1 : i + 1], key=lambda place: abs(place - ideal)) for ideal, i in ideals}
         allowed = sorted({0, *nearest, len(boxes)})
-    for start, end in itertools.pairwise(allowed):
-        titles = [box.title for box in boxes[start:end] if box.title]
-        title = f"{titles[0]} … {titles[-1]}" if len(titles) > 1 else "".join(titles)
-        yield Box([node for box in boxes[start:end] for node in box.nodes], title)
+    return [slice(start, end) for start, end in itertools.pairwise(allowed)]
+
+
+def joined(boxes: Sequence[Box]) -> Box:
+    titles = [box.title for box in boxes if box.title]
+    title = f"{titles[0]} … {titles[-1]}" if len(titles) > 1 else "".join(titles)
+    return Box([node for box in boxes for node in box.nodes], title)
+
+
+def _merge(boxes: Sequence[Box], count: int, crossings: dict[Node, int]) -> list[Box]:
+    return [joined(boxes[run]) for run in cut(boxes, count, crossings)]
 
 
 def _absorb(cluster: Cluster, declared: Sequence[Node]) -> None:

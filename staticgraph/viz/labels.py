@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from staticgraph.ir.graph import Origin
+from staticgraph.ir.printing import counted
 from staticgraph.ops.registry import REGISTRY, Kind
 from staticgraph.viz.folding import Box
 from staticgraph.viz.nodes import Node
@@ -57,10 +58,6 @@ def label(title: str, details: Iterable[str] = ()) -> str:
     return f'<<TABLE BORDER="0" CELLPADDING="0" CELLSPACING="1">{cells}</TABLE>>'
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def work_count(nodes: Sequence[Node]) -> str:
     kinds = Counter(node.kind for node in nodes)
     return counted(kinds["kernel"], "kernel") if kinds["kernel"] else counted(kinds["op"], "op")
@@ -103,20 +100,34 @@ def _few(lines: Sequence[str]) -> list[str]:
 
 
 def _contents(slots: Sequence[Node]) -> str:
-    variables = [node.variables[0] for node in slots]
+    variables = [node.variables[0] for node in slots if node.kind != "outside"]
     kinds = Counter(variable.kind for variable in variables)
+    given = len(slots) - len(variables)
     weights = sum(variable.size for variable in variables if variable.kind == "parameter")
-    parts = ((weights, "weight"), (kinds["data"], "feed"), (kinds["state"], "state array"))
+    parts = ((weights, "weight"), (kinds["data"], "feed"), (kinds["state"], "state array"), (given, "input"))
     return ", ".join(counted(count, noun) for count, noun in parts if count)
+
+
+def what_it_does(work: Sequence[Node], width: int, is_part_of_a_rule: bool = False) -> str:
+    """The most telling of some ops, or of those that they are the gradients of."""
+    role = work[0].phase.role
+    if role == "backward" and not is_part_of_a_rule:
+        origins = (origin for node in work for origin in node.origins if origin.role == "backward")
+        return summary((origin.op_type for origin in origins), width, "gradient of")
+    counts = Counter(name for node in work for name in node.op_types)
+    types = list(counts.elements())
+    if role == "optimize":  # its name first, not its step counter
+        types.sort(key=lambda name: (_importance(name), -counts[name]))
+    return summary(types, width)
 
 
 def describe(box: Box, width: int, is_folded: bool) -> tuple[str, list[str], str]:
     """A box's title, the lines under it and its tooltip. Lists of ops wrap at `width` characters."""
     first = box.nodes[0]
-    if len(box.nodes) == 1 and first.kind in ("data", "state"):
+    if len(box.nodes) == 1 and first.is_declared:
         return first.title, first.results, first.tooltip
-    slots = [node for node in box.nodes if node.kind in ("data", "state")]
-    work = [node for node in box.nodes if node.kind not in ("data", "state")]
+    slots = [node for node in box.nodes if node.is_declared]
+    work = [node for node in box.nodes if not node.is_declared]
     held = [f"{node.title}: {node.results[0]}" for node in slots]
     if not work:
         return _contents(slots), _few(held), "\n".join(held)
@@ -133,15 +144,11 @@ def describe(box: Box, width: int, is_folded: bool) -> tuple[str, list[str], str
         return box.title or first.title, lines + _few(held) + results, first.tooltip
     origins = [origin for node in work for origin in node.origins]
     counts = Counter(name for node in work for name in node.op_types)
-    if is_gradient:
-        what = summary((origin.op_type for origin in origins if origin.role == "backward"), width, "gradient of")
-    else:
-        types = list(counts.elements())
-        if first.phase.role == "optimize":  # its name first, not its step counter
-            types.sort(key=lambda name: (_importance(name), -counts[name]))
-        what = summary(types, width)
+    what = what_it_does(work, width)
     result = [f"→ {result}" for result in work[-1].results[:1]] if first.phase.role == "forward" else []
-    lines = [what] * bool(box.title) + [", ".join(filter(None, [work_count(work), places(origins)]))]
+    lines = [what] * bool(box.title and not box.title.endswith(what)) + [
+        ", ".join(filter(None, [work_count(work), places(origins)]))
+    ]
     lines.append(" ".join(filter(None, [_contents(slots), *result])))
     sources = list(dict.fromkeys(origin.source for origin in origins))
     hint = [*_few(sources), ", ".join(f"{name} ×{count}" for name, count in counts.most_common()), *held]

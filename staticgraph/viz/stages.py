@@ -13,12 +13,15 @@ from staticgraph.executor import Executor
 from staticgraph.executor.profiling import Site
 from staticgraph.ir import dims
 from staticgraph.ir.graph import Op, Variable
+from staticgraph.ir.nests import flatten
 from staticgraph.ir.program import Program
+from staticgraph.ir.value import Refs
 from staticgraph.ops.registry import Kind
 from staticgraph.passes import decompose
 from staticgraph.passes.lower.selection import select
 from staticgraph.passes.public.pruning import live_ops
 
+Feed = Mapping[Any, Any]  # arrays by Variable or name
 STAGES = ("built", "forward", "backward", "decomposed", "kernels")
 DEFAULT_SIZE = 8
 _ROLES_KEPT = {"forward": ("forward",), "backward": ("forward", "backward")}
@@ -29,11 +32,13 @@ def check_stage(stage: str, caller: str) -> None:
         raise InvalidValueError(f"{caller}: expected a stage among {', '.join(STAGES)}, got {stage!r}")
 
 
-def ops_at(program: Program, stage: str, fetch_list: Any) -> tuple[Program, list[Op]]:
+def ops_at(program: Program, stage: str, fetch_list: Refs | None) -> tuple[Program, list[Op]]:
     """The program at any stage but the kernels, and those of its top-level ops that belong to the stage."""
     if stage == "decomposed":
         program = decompose(program)
-    ops = list(program.global_block().ops) if fetch_list is None else select(program, as_list(fetch_list)).ops
+    ops = (
+        list(program.global_block().ops) if fetch_list is None else select(program, flatten(as_list(fetch_list))[0]).ops
+    )
     if stage in _ROLES_KEPT:
         ops = live_ops(program, (output for op in ops if op.role in _ROLES_KEPT[stage] for output in op.outputs))
     return program, ops
@@ -64,7 +69,9 @@ def default_fetches(program: Program) -> list[Variable]:
     return fetches
 
 
-def feed_shapes(program: Program, sizes: Mapping[str, int], given: Iterable[str] = ()) -> dict[Variable, Any]:
+def feed_shapes(
+    program: Program, sizes: Mapping[str, int], given: Iterable[str] = ()
+) -> dict[Variable, tuple[int, ...]]:
     """The shape of each feed, with its dynamic dims taken from `sizes` by name."""
     feeds = [variable for variable in program.declared() if variable.kind == "data"]
     atoms = {atom.arguments[0]: atom for variable in feeds for atom in dims.symbols_in(variable.shape)}
@@ -76,7 +83,7 @@ def feed_shapes(program: Program, sizes: Mapping[str, int], given: Iterable[str]
     return {variable: dims.substitute(variable.shape, values) for variable in feeds if variable.name not in given}
 
 
-def kernels_of(program: Program, feed: Mapping[Any, Any] | None, fetch_list: Any) -> Sequence[Site]:
+def kernels_of(program: Program, feed: Feed | None, fetch_list: Refs | None) -> Sequence[Site]:
     """What the native back end makes of a run. Nothing runs, so only the feeds' shapes matter."""
     if feed is None:
         feed = {x.name: np.zeros(shape, x.dtype) for x, shape in feed_shapes(program, {}).items()}

@@ -224,7 +224,7 @@ def test_a_malformed_program_is_refused(message, edit):
         ("[" * 100_000, "nested too deeply"),
         ("[]", "expected the format"),
         ('{"format": 1, "format": 2}', "a key twice"),
-        ('{"format": "staticgraph.program", "version": 2}', "up to version 1, got version 2; upgrade"),
+        ('{"format": "staticgraph.program", "version": 3}', "up to version 2, got version 3; upgrade"),
         (None, "expected JSON text"),
     ],
     ids=range(8),

@@ -395,6 +395,8 @@ def test_high_level_ops_stay_whole_and_keep_their_names():
     _, main, _, _ = recorded(sg.from_torch(nn.Sequential(block), (torch.ones(2, 3, 4),)), [2, 3, 4])
     scopes = {op.type: op.origin.scope for op in main.global_block().ops}
     assert scopes["scaled_dot_product_attention"].endswith("/0/self_attn") and scopes["layer_norm"].endswith("/0/norm2")
+    assert "<B>linear1</B>" in main.to_dot(scope="0", depth=0)
+    assert "0: TransformerEncoderLayer" in main.to_dot(depth=1)
 
 
 @pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")  # PyTorch's own, when it copies a nest's structure

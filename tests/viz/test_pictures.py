@@ -162,6 +162,87 @@ def test_sub_blocks_are_boxes():
     assert {"while_loop", "condition", "body", "cond", "if true", "if false", "exp"} <= shown
 
 
+class Stack(sg.nn.Layer):
+    def __init__(self, depth):
+        super().__init__()
+        self.blocks = [sg.nn.TransformerEncoderLayer(8, 2, 16) for _ in range(depth)]
+        self.act, self.head = sg.nn.ReLU(), sg.nn.Sequential(sg.nn.LayerNorm(8), sg.nn.Linear(8, 3))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.act(block(x))
+        return self.head(self.act(x))
+
+
+def transformer(depth=2):
+    with sg.program_guard(main := sg.Program(), sg.Program()):
+        loss = sg.cross_entropy(Stack(depth)(sg.data("x", ["batch", 4, 8])), sg.data("y", ["batch", 4], "int64"))
+        loss.name = "loss"
+        sg.optimizer.AdamW(1e-3).minimize(loss)
+    return main
+
+
+def box_titles(source):
+    return re.findall(r"^\s*n\d+ \[.*?<B>(.*?)</B>", source, re.MULTILINE)
+
+
+def frame_titles(source):
+    return re.findall(r"label=<([^<>]+)>", source)
+
+
+def has_cycle(source):
+    return not networkx.is_directed_acyclic_graph(networkx.DiGraph(re.findall(r"(n\d+) -> (n\d+)", source)))
+
+
+def test_each_call_of_a_layer_is_a_box_under_its_attributes_name():
+    main = transformer()
+    for program in (main, main.clone(), sg.Program.from_json(main.to_json()), sg.passes.decompose(main)):
+        titles = box_titles(program.to_dot(stage="forward", depth=1))
+        assert titles[2:8] == ["blocks.0", "act", "blocks.1", "act", "act", "head"]
+        source = program.to_dot(depth=2, max_nodes=None)
+        assert box_titles(source).count("dropout") == 2 * 2 * 3 and "1: Linear" in box_titles(source)
+        assert not has_cycle(source)
+    assert "stack_0/transformer_encoder_layer_1/multi_head_attention_1/linear_6/linear_0" in main.variables
+
+
+def test_a_name_scope_that_is_entered_again_makes_no_cycle():
+    with sg.program_guard(main := sg.Program()):
+        y = x = sg.data("x", [3])
+        for name in "aba":
+            with sg.name_scope(name):
+                y = sg.sin(sg.cos(y))
+        with sg.name_scope("b"):
+            sg.tanh(x)
+    assert box_titles(source := main.to_dot(depth=0)) == ["x", "a", "b", "a"] and not has_cycle(source)
+
+
+def test_scope_opens_one_layer():
+    main = transformer(11)
+    source = main.to_dot(scope="blocks.1.self_attn", stage="forward")
+    assert frame_titles(source) == ["q_proj", "k_proj", "v_proj", "out_proj"]
+    assert box_titles(source).count("linear") == 4 and "act" in box_titles(source) and "linear_6.w_0" in source
+    for name in ("stack_0/blocks.1/self_attn", "transformer_encoder_layer_1/multi_head_attention_1"):
+        assert main.to_dot(scope=name, stage="forward") == source
+    assert "attention_grad" in main.to_dot(scope="blocks.1.self_attn")
+    assert box_titles(main.to_dot(scope="norm1", stage="forward")).count("layer_norm") == 11
+    assert box_titles(mlp().to_dot(scope="block1", stage="forward")).count("linear") == 2
+    assert "matmul" in mlp().to_dot(scope="block1", stage="kernels")
+    with pytest.raises(sg.Error, match="did you mean 'blocks.1.self_attn'"):
+        main.to_dot(scope="blocks.1.self_atn")
+
+
+def test_what_a_composite_became_has_a_frame():
+    with sg.program_guard(main := sg.Program()):
+        x = sg.data("x", [3])
+        y = sg.composite("mine")(lambda x: sg.tanh(sg.softmax(x)))(sg.softmax(sg.softmax(x)))
+        sg.gradients(y, x)
+    assert frame_titles(main.to_dot()) == []
+    for program in (main, sg.Program.from_json(main.to_json())):
+        titles = frame_titles(program.to_dot(stage="decomposed", max_nodes=None))
+        assert titles[:4] == ["softmax", "softmax", "mine", "softmax"] and "gradient of softmax" in titles
+    assert frame_titles(sg.passes.decompose(main, whitelist="mine").to_dot()) == ["mine"]
+
+
 AWKWARD = [
     'say "hi"', "back\\slash\\", "\\N\\G\\n\\l", "a:b:c", "<b>x</b>", "<x>", "&amp; & &#65;", "two\nlines", "权重 矩阵",
     "a]b[{|}", "it's -- 100%",
@@ -242,6 +323,9 @@ def test_without_graphviz(tmp_path, monkeypatch):
         ({"max_nodes": 0}, "at least 1 for max_nodes"),
         ({"around": "los"}, "did you mean 'loss'"),
         ({"around": "loss@GRAD", "stage": "forward"}, "no part of the 'forward' stage"),
+        ({"scope": "encoder"}, "no layer or name scope 'encoder'; it has 'block0', 'block1'"),
+        ({"scope": 1}, "expected a name"),
+        ({"scope": "block0", "around": "loss"}, "`around` by itself"),
         ({"around": "loss", "stage": "kernels"}, "kernels have no variables"),
     ],
 )
