@@ -18,7 +18,7 @@ from staticgraph.executor.locks import Guarded
 from staticgraph.executor.plan import Plan, PlanInfo
 from staticgraph.executor.request import Request, program_to_run
 from staticgraph.executor.scope import Scope
-from staticgraph.hints import NoKeywords, refuse_keywords
+from staticgraph.hints import NoKeywords, hint_busy_class, refuse_keywords
 from staticgraph.ir.collector import without_collection
 from staticgraph.ir.flags import Flag, check_flags, checks_flags
 from staticgraph.ir.graph import Variable
@@ -245,6 +245,9 @@ class Executor(Guarded):
         else:
             runner = backend.compile(step, seconds)
         return Plan(request.selection.program, step, request.feeds.variables, request.capacities, runner, seconds)
+
+
+hint_busy_class(Executor)
 
 
 def _checked_scope(scope: Any) -> Scope:

@@ -12,6 +12,7 @@ from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValue
 from staticgraph.executor.arrays import aligned_copy, convert, read_array
 from staticgraph.executor.device import DeviceCopies
 from staticgraph.executor.locks import Guarded
+from staticgraph.hints import hint_busy_class
 from staticgraph.ir.dims import format_shape
 from staticgraph.ir.dtypes import as_dtype
 from staticgraph.ir.graph import Variable
@@ -137,3 +138,6 @@ class Scope(Guarded, MutableMapping[str, np.ndarray]):
             found = Spec(array.shape, as_dtype(array.dtype))
             raise InvalidValueError(f"the {slot.kind} {name!r}: expected {slot.spec}, but the scope holds {found}")
         return array
+
+
+hint_busy_class(Scope)

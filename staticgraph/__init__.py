@@ -12,7 +12,7 @@ import typing as _typing
 if _os.path.isfile(_os.path.join(__path__[0], "executor")):
     __path__.append(_os.path.dirname(__path__[0]))
 
-from staticgraph import errors as errors
+from staticgraph import errors as errors, hints as _hints
 from staticgraph.autodiff import (
     append_backward as append_backward,
     composite as composite,
@@ -41,6 +41,7 @@ from staticgraph.ops import numpy_protocol as _numpy_protocol
 from staticgraph.ops.state import create_parameter as create_parameter, data as data
 
 __version__ = "0.1.0"
+_hints.hint_values(_importlib.import_module(f"{__name__}.ops").__all__)
 
 # What not every script needs is imported on first use. Checkers read the first branch, and Python runs the second.
 if _typing.TYPE_CHECKING:
@@ -83,7 +84,7 @@ else:
         if name in _LAZY:
             globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
             return globals()[name]
-        raise AttributeError(f"module 'staticgraph' has no attribute {name!r}")
+        raise _hints.unknown_attribute("module 'staticgraph'", __name__, name)
 
     def __dir__() -> list[str]:
         return sorted(__all__)

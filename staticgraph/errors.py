@@ -30,7 +30,7 @@ class Source(str):
 
 
 UNKNOWN_SOURCE = Source("<unknown>:0")
-_NOT_THE_USER = frozenset({"staticgraph", "contextlib", "functools", "numpy"})
+_NOT_THE_USER = frozenset({"staticgraph", "contextlib", "functools", "importlib", "numpy"})
 _warned: dict[str, dict[Any, Any]] = {}  # by file, what `warnings` remembers having shown
 
 
@@ -44,22 +44,24 @@ def user_source() -> Source:
     return UNKNOWN_SOURCE
 
 
-def warn(message: str) -> None:
+def warn(message: str, source: Source | None = None) -> None:
     """Warn at the user's line; under Python's default filters, once for each line."""
-    source = user_source()
+    source = source or user_source()
     warnings.warn_explicit(message, UserWarning, source.file, source.line, registry=_warned.setdefault(source.file, {}))
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     """A clause to append to a message: the near spellings of `name`, or nothing."""
     import difflib
 
-    near = difflib.get_close_matches(str(name), list(known), n=3, cutoff=0.5)
+    near = difflib.get_close_matches(str(name), list(known), n=3, cutoff=cutoff)
     return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
 class Error(Exception):
     """The base of every error that staticgraph raises. `source` is the user's line."""
+
+    within = ""  # a clause that names the layer under way
 
     def __init__(self, message: str, source: Source | None = None) -> None:
         super().__init__(message)
@@ -67,7 +69,7 @@ class Error(Exception):
         self.source = source or user_source()
 
     def __str__(self) -> str:
-        return self.message if self.source == UNKNOWN_SOURCE else f"{self.message} (at {self.source})"
+        return self.message + self.within + ("" if self.source == UNKNOWN_SOURCE else f" (at {self.source})")
 
 
 class InvalidValueError(Error, ValueError):

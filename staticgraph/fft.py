@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from staticgraph.hints import hint_module
 from staticgraph.ir.dims import Dim, Size, as_shape, as_size
 from staticgraph.ir.dtypes import dtype_or_default, float64, is_float
 from staticgraph.ir.value import Axes, DTypeLike, ShapeLike, SizeLike, Value, ValueLike
@@ -184,3 +185,6 @@ def fftshift(x: ValueLike, axes: Axes | None = None) -> Value:
 def ifftshift(x: ValueLike, axes: Axes | None = None) -> Value:
     """The inverse of `fftshift`."""
     return _shifted(as_value(x), axes, -1)
+
+
+hint_module(__name__)

@@ -35,6 +35,7 @@ def select(
 ) -> Selection:
     """What the fetches and the updates need, and the effects that `feed` is enough for; by default, all of them."""
     settle(program)
+    program.make_checks()
     block = program.global_block()
     all_updates = [op.outputs[0] for op in block.ops if op.type == "update"]
     chosen = set(all_updates if updates is None else (program.find(v, "update") for v in update_values(updates)))

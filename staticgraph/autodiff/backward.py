@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set, ValuesView
 from typing import Any
 
+from staticgraph.autodiff.breaks import why_unconnected
 from staticgraph.autodiff.recompute import Recomputation
 from staticgraph.autodiff.walk import ReverseWalk
-from staticgraph.errors import InvalidTypeError, InvalidValueError, user_source
+from staticgraph.errors import InvalidTypeError, InvalidValueError, user_source, warn
 from staticgraph.ir.context import context, default_main_program, using
 from staticgraph.ir.dims import format_shape, shapes_may_equal
 from staticgraph.ir.dtypes import is_complex, is_differentiable
@@ -191,6 +192,16 @@ def append_backward(
     Each callback is called as `callback(block, op)` for each gradient op.
     With `checkpoints`, a list of activations, those are kept and the ones between them are computed again.
     """
+    pairs, fault = record_backward(loss, parameter_list, no_grad_set, callbacks, checkpoints)
+    if fault:
+        warn(f"append_backward: {fault}")
+    return pairs
+
+
+def record_backward(
+    loss: Any, parameter_list: Any, no_grad_set: Any, callbacks: Any, checkpoints: Any
+) -> tuple[list[tuple[Value, Value]], str]:
+    """What `append_backward` returns; and if nothing gets a gradient, why not."""
     if context.block is None:
         raise InvalidTypeError(f"expected a Variable for the loss, got {type(loss).__name__}")
     expect(len(as_list(loss)) == 1, "one loss", loss)
@@ -211,4 +222,7 @@ def append_backward(
     kept = find_variables(checkpoints, "checkpoint")
     with _in_backward_role("append_backward"):
         grads = RecomputingWalk(kept, parameters + feeds, blocked, callbacks).run([loss], [None])
-    return [(parameter, grad) for parameter, grad in zip(parameters, grads) if grad is not None]
+    if any(grad is not None for grad in grads):
+        return [(parameter, grad) for parameter, grad in zip(parameters, grads) if grad is not None], ""
+    reason = why_unconnected(loss, parameters, blocked)
+    return [], f"the loss {loss.name!r} depends on none of the trainable parameters{reason}"

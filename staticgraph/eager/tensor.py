@@ -14,6 +14,7 @@ from staticgraph import ops
 from staticgraph.autodiff.rows import RowSparse
 from staticgraph.eager.graph import Vertex, hidden_path_error
 from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
+from staticgraph.hints import ValueHints, ValueType
 from staticgraph.ir.context import context, converted, current_block
 from staticgraph.ir.dims import format_shape
 from staticgraph.ir.dtypes import DTYPES, as_dtype, is_bool, is_differentiable, is_integer
@@ -98,13 +99,13 @@ def _is_local_of_caller(tensor: Tensor) -> bool:
 _TEMPORARY_REFERENCES = _temporary_references()
 
 
-class _TensorType(type):
+class _TensorType(ValueType):
     def __instancecheck__(cls, item: object) -> bool:
         """While `to_static` traces, a Variable stands for a Tensor."""
         return issubclass(type(item), cls) or (type(item) is Variable and context.tracer is not None)
 
 
-class Tensor(Value, metaclass=_TensorType):
+class Tensor(Value, ValueHints, metaclass=_TensorType):
     """A value that is computed now. `to_tensor` makes one, and every op takes and returns them.
 
     >>> x = sg.to_tensor([1.0, 2.0], stop_gradient=False)

@@ -10,8 +10,14 @@ from typing import Any
 from staticgraph.errors import InvalidValueError
 
 PROGRAM, CHECKPOINT, INFERENCE_MODEL = "staticgraph.program", "staticgraph.checkpoint", "staticgraph.inference_model"
-VERSIONS = {PROGRAM: 2, CHECKPOINT: 1, INFERENCE_MODEL: 2}
-_READERS = {PROGRAM: "Program.from_json", CHECKPOINT: "sg.load", INFERENCE_MODEL: "sg.load_inference_model"}
+STATE_DICT = "staticgraph.state_dict"
+VERSIONS = {PROGRAM: 2, CHECKPOINT: 1, INFERENCE_MODEL: 2, STATE_DICT: 1}
+_READERS = {
+    PROGRAM: "Program.from_json",
+    CHECKPOINT: "sg.load(program, path, exe)",
+    INFERENCE_MODEL: "sg.load_inference_model",
+    STATE_DICT: "sg.load(path)",
+}
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
 
 MAX_NESTING = 32  # of tuples and dims in an attr, and of containers in `extra`

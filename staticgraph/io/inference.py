@@ -9,6 +9,7 @@ import numpy as np
 
 from staticgraph.errors import InvalidValueError
 from staticgraph.executor import Executor, Scope
+from staticgraph.hints import hints_keywords
 from staticgraph.io import documents
 from staticgraph.io.disk import PathLike, as_path, reading
 from staticgraph.io.forward import forward_part
@@ -31,6 +32,7 @@ class InferenceModel(NamedTuple):
     state: dict[str, np.ndarray]
 
 
+@hints_keywords
 def save_inference_model(path: PathLike, feed_vars: Refs, fetch_vars: Refs, executor: Executor | Scope) -> None:
     """Write the ops from the feeds to the fetches, in test mode, with the weights that they read.
 
@@ -50,6 +52,7 @@ def save_inference_model(path: PathLike, feed_vars: Refs, fetch_vars: Refs, exec
     on_saving_rank(write)
 
 
+@hints_keywords
 def load_inference_model(path: PathLike, executor: Executor | Scope) -> tuple[Program, list[str], list[Variable]]:
     """Put the model's weights into the executor's scope, and return (program, feed_names, fetch_targets).
 

@@ -20,7 +20,7 @@ from staticgraph.ir.program import Program
 
 
 class OpenedFile(NamedTuple):
-    kind: str  # "program", "inference model", "checkpoint", or "weights" for another's safetensors file
+    kind: str  # "program", "inference model", "checkpoint", or "weights" for a state dict or another's file
     program: Program | None
     feed_names: list[str]
     fetch_targets: list[Variable]
@@ -44,5 +44,7 @@ def open_file(path: PathLike) -> OpenedFile:
             return OpenedFile("weights", None, [], [], arrays)
         if document["format"] == documents.INFERENCE_MODEL:
             return OpenedFile("inference model", *read_model(arrays, document))
+        if document["format"] == documents.STATE_DICT:
+            return OpenedFile("weights", None, [], [], arrays)
         checkpoint = read_checkpoint(arrays, document)
         return OpenedFile("checkpoint", None, [], [], checkpoint.state, checkpoint.extra)

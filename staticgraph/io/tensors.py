@@ -29,7 +29,9 @@ class TensorFile:
         self.names = {name: name for name in self._stored}  # each tensor's, with the one that it has in the file
         if METADATA_KEY in metadata:
             self.document = documents.parse(metadata[METADATA_KEY])
-            documents.check_heading(self.document, documents.CHECKPOINT, documents.INFERENCE_MODEL)
+            documents.check_heading(
+                self.document, documents.CHECKPOINT, documents.INFERENCE_MODEL, documents.STATE_DICT
+            )
             self.names = {_unescape(name.removeprefix(_COMPLEX)): name for name in self._stored}
 
     def read(self, names: Iterable[str], widens: bool = False) -> dict[str, np.ndarray]:

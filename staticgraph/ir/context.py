@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from staticgraph.errors import InvalidTypeError, InvalidValueError
+from staticgraph.hints import hints_keywords
 from staticgraph.ir.graph import Block, Origin
 from staticgraph.ir.names import check_user_name
 from staticgraph.ir.program import Program
@@ -150,11 +151,13 @@ def enable_static() -> None:
     _Defaults.is_static = True
 
 
+@hints_keywords
 def disable_static() -> None:
     """Undo `enable_static`."""
     _Defaults.is_static = False
 
 
+@hints_keywords
 def program_guard(main: Program, startup: Program | None = None) -> Guard:
     """Record this thread's ops into `main`, and parameter initialisation into `startup`.
 
@@ -175,6 +178,7 @@ def program_guard(main: Program, startup: Program | None = None) -> Guard:
     return Guard(enter)
 
 
+@hints_keywords
 def name_scope(name: str) -> Guard:
     """Prefix generated names with `name/`, and group the ops in pictures."""
     check_user_name(name)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from staticgraph.errors import Error, InvalidTypeError, warn
+from staticgraph.hints import explain_call
 from staticgraph.ir.dtypes import bool_
 
 P = ParamSpec("P")
@@ -56,6 +57,10 @@ def checks_flags(function: Callable[P, R]) -> Callable[P, R]:
         except Error as error:
             name = type(args[0]).__name__ if function.__name__ == "__init__" else function.__name__
             raise InvalidTypeError(f"{name}: {error.message}") from None
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except TypeError as error:
+            explain_call(error, function, args, kwargs)
+            raise
 
     return call

@@ -13,8 +13,9 @@ import numpy as np
 
 import staticgraph as sg
 from staticgraph.errors import Error, InvalidTypeError, InvalidValueError, Source, UnknownNameError, suggest
+from staticgraph.hints import ValueHints
 from staticgraph.ir.dataflow import live
-from staticgraph.ir.names import check_user_name
+from staticgraph.ir.names import check_user_name, grad_var_name
 from staticgraph.ir.tracked import TrackedDict, TrackedList
 from staticgraph.ir.value import Spec, Value
 
@@ -46,7 +47,7 @@ class Origin(NamedTuple):
     order: int = 0  # how many times that op has been differentiated
 
 
-class Variable(Value):
+class Variable(Value, ValueHints):
     """A value in a program, written once.
 
     `kind` is "data" (fed), "parameter" or "state" (kept in a Scope), "argument" (of a sub-block) or "result".
@@ -69,6 +70,7 @@ class Variable(Value):
 
     @property
     def name(self) -> str:
+        """What feeds, fetches and listings call it. A result can be given another."""
         return self._name
 
     @name.setter
@@ -77,6 +79,11 @@ class Variable(Value):
             raise InvalidValueError(f"{self._name!r} is fed or stored by name, so it is named when it is declared")
         if name != self._name:
             self.block.program.relabel(self, self.block.program.check_free(check_user_name(name)))
+
+    @property
+    def grad_name(self) -> str:
+        """The name of the first gradient that is recorded for this value, by which it can be fetched."""
+        return grad_var_name(self.primary.name)
 
     def rename(self, name: str) -> None:
         program = self.block.program
@@ -105,10 +112,12 @@ class Variable(Value):
 
     @property
     def persistable(self) -> bool:
+        """Whether it keeps its value between runs, in a Scope."""
         return self.kind in ("parameter", "state")
 
     @property
     def trainable(self) -> bool:
+        """Whether it is a parameter that gets a gradient. Set it before the backward pass is recorded."""
         return self.kind == "parameter" and not self.stop_gradient
 
     @trainable.setter
@@ -186,6 +195,7 @@ class Op:
 
     @property
     def type(self) -> str:
+        """The name of the op, such as `matmul`."""
         return self.definition.name
 
     @property
@@ -237,10 +247,12 @@ class Op:
 
     @property
     def role(self) -> str:
+        """Whether it is a "forward", "backward" or "optimize" op of a training step."""
         return self.origin.role
 
     @property
     def source(self) -> Source:
+        """The user's line that recorded it, as `file:line`."""
         return self.origin.source
 
     def __repr__(self) -> str:
@@ -303,9 +315,11 @@ class Block:
         return -1 if self.parent is None else self.parent.idx
 
     def has_var(self, name: str) -> bool:
+        """Whether the block has a variable of this name."""
         return name in self.vars
 
     def var(self, name: str) -> Variable:
+        """The block's variable of this name."""
         if name not in self.vars:
             raise UnknownNameError(f"the block has no variable {name!r}{suggest(name, self.vars)}")
         return self.vars[name]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import staticgraph as sg
-from staticgraph.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, UnknownNameError, suggest
+from staticgraph.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, Source, UnknownNameError, suggest
+from staticgraph.hints import hint_busy_class
 from staticgraph.ir.collector import without_collection
 from staticgraph.ir.dataflow import live
 from staticgraph.ir.flags import checks_flags
@@ -38,6 +39,8 @@ class Program:
         self.relabelled: list[tuple[int, str, str]] = []  # when, from what and to what; an ancestor's come first
         self.bypassed: set[str] = set()  # results whose own gradient `simplify` has made meaningless
         self.edited: dict[Op | Block, None] = {}  # by hand, since the program was last checked
+        self.minimized: dict[str, dict[str, Source]] = {}  # where, by the names of the loss and of the parameter
+        self.checks: dict[Hashable, Callable[[], None] | None] = {}  # for the next run to make; None once it has
         self._random_seed: int | None = None
         self._global_block = Block(self)
         self._indices: tuple[int, dict[Block, int]] = (-1, {})
@@ -53,6 +56,7 @@ class Program:
         self.version += 1
 
     def global_block(self) -> Block:
+        """The outermost block, which holds the data, the state and the top-level ops."""
         return self._global_block
 
     def block_indices(self) -> dict[Block, int]:
@@ -63,9 +67,11 @@ class Program:
 
     @property
     def blocks(self) -> list[Block]:
+        """The global block, and then those of its branches and loops."""
         return list(self.block_indices())
 
     def block(self, index: int) -> Block:
+        """The block at this position of `blocks`."""
         if not isinstance(index, numbers.Integral):
             raise InvalidTypeError(f"block: expected an int, got {index!r}")
         blocks = self.blocks
@@ -74,6 +80,7 @@ class Program:
         return blocks[index]
 
     def list_vars(self) -> list[Variable]:
+        """The variables of all the blocks."""
         return list(dict.fromkeys(variable for block in self.blocks for variable in block.vars.values()))
 
     def declared(self) -> list[Variable]:
@@ -81,6 +88,7 @@ class Program:
         return [variable for variable in dict.fromkeys(self._global_block.vars.values()) if variable.op is None]
 
     def all_parameters(self) -> list[Variable]:
+        """The parameters, frozen ones included, in the order in which they were made."""
         return [variable for variable in self.declared() if variable.kind == "parameter"]
 
     def fresh_name(self, stem: str) -> str:
@@ -141,6 +149,13 @@ class Program:
         if name not in self.variables:
             raise UnknownNameError(f"the {what} {item.name!r} was left out of this copy of its program")
         return self.variables[name]
+
+    def make_checks(self) -> None:
+        """Warn of changes that came too late for this program, now that its recording is over."""
+        for key, check in self.checks.items():
+            self.checks[key] = None
+            if check is not None:
+                check()
 
     def derive(self) -> Program:
         """A relative with the same settings and declarations, and no ops yet."""
@@ -238,6 +253,9 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program of {len(self._global_block.ops)} ops>"
+
+
+hint_busy_class(Program)
 
 
 def _copy_variable(old: Variable, block: Block, op: Op | None) -> Variable:

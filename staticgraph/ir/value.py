@@ -13,6 +13,7 @@ import numpy as np
 
 import staticgraph as sg
 from staticgraph.errors import InvalidTypeError
+from staticgraph.hints import hints_methods
 from staticgraph.ir.dims import Dim, RealDim, Shape, format_shape
 from staticgraph.ir.dtypes import DTypeLike as DTypeLike
 from staticgraph.ir.dtypes import is_bool, short_name
@@ -36,6 +37,7 @@ class Spec(NamedTuple):
         return short_name(self.dtype) + format_shape(self.shape)
 
 
+@hints_methods
 class Value:
     """What ops take and return: a `Variable` while a program is recorded, and otherwise an eager `Tensor`.
 
@@ -60,6 +62,8 @@ class Value:
         @property
         def persistable(self) -> bool: ...
         @property
+        def grad_name(self) -> str: ...
+        @property
         def users(self) -> list[sg.Op]: ...
         @property
         def is_leaf(self) -> bool: ...
@@ -77,6 +81,7 @@ class Value:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -86,6 +91,7 @@ class Value:
 
     @property
     def spec(self) -> Spec:
+        """The shape and the dtype, which print as `f32[batch,3]`."""
         return Spec(self.shape, self.dtype)
 
     @property
@@ -96,6 +102,10 @@ class Value:
     def detach(self) -> Value:
         """The same value, cut off from the graph."""
         return sg.stop_gradient(self)
+
+    def clone(self) -> Value:
+        """A copy, through which gradients flow. `x.detach().clone()` is one that stands alone."""
+        return sg.assign(self)
 
     def backward(self, grad_tensor: ValueLike | None = None, retain_graph: bool = False) -> None:
         """Add the gradient of this value's sum, weighted by `grad_tensor`, to each leaf's `grad`. Not for programs."""

@@ -1,5 +1,6 @@
 """Layers, initializers and gradient clipping. Each works in programs, eagerly and under `to_static`."""
 
+from staticgraph.hints import hint_module
 from staticgraph.nn import initializer
 from staticgraph.nn.activations import (
     ELU,
@@ -49,3 +50,5 @@ __all__ = [
     "Softmax", "Softplus", "Tanh", "TransformerEncoderLayer", "Upsample", "functional_call",
     "initializer",
 ]  # fmt: skip
+
+hint_module(__name__)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph import ops
+from staticgraph.hints import hint_module
 from staticgraph.ir.dims import Shape
 from staticgraph.ir.dtypes import is_inexact, widest
 from staticgraph.ir.value import Value, ValueLike
@@ -165,3 +166,6 @@ class KaimingNormal(_Kaiming):
 
     def __call__(self, shape: Shape, dtype: np.dtype) -> Value:
         return ops.normal(shape, 0, self.std(shape), dtype)
+
+
+hint_module(__name__)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import collections
 import functools
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
-from staticgraph.errors import UnsupportedError
+from staticgraph.errors import Error, UnsupportedError
 from staticgraph.executor.scope import Scope
+from staticgraph.hints import explain_call, hints_members
 from staticgraph.ir.context import context, converted, current_block, using
 from staticgraph.ir.dtypes import is_differentiable
 from staticgraph.ir.flags import checks_flags
@@ -19,6 +21,7 @@ from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
 from staticgraph.ir.scopes import Level, levels_of, with_levels
 from staticgraph.ir.value import DTypeLike, Initializer, ShapeLike, Value
+from staticgraph.nn.too_late import check_eval, check_freeze
 from staticgraph.nn.weights import matching_arrays, require_scope
 from staticgraph.ops.apply import block_of
 from staticgraph.ops.state import create_parameter_slot, create_slot
@@ -78,10 +81,20 @@ def members_of(name: str, item: Any) -> Iterator[tuple[str, Any]]:
             yield from members_of(f"{name}.{key}", part)
 
 
+def _layer_clause(error: Error) -> str:
+    """Which layer raised: the innermost call that the error has left, by its path from the outermost."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is Layer.__call__.__code__]
+    outer, inner = frames[0].f_locals["self"], frames[-1].f_locals["self"]
+    path = next((path for path, layer in outer.named_sublayers() if layer is inner), None)
+    own = f"; in the {type(inner).__name__} layer {inner._name}".rstrip()
+    return own if path is None else f"{own}, which is {path!r} of {type(outer).__name__}"
+
+
 def _set_mode(layer: Layer, is_training: bool) -> None:
     layer.training = is_training
 
 
+@hints_members("Layer")
 class Layer:
     """A part of a model. Made under a `program_guard` it belongs to that program; made outside, it is eager.
 
@@ -106,13 +119,20 @@ class Layer:
         raise UnsupportedError(f"{type(self).__name__} does not define forward")
 
     def __call__(self: _Computes[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        block = current_block() or block_of((*args, *kwargs.values()))
-        if block is None:
-            return self.forward(*args, **kwargs)
-        scope, names = _scope_of_call(self, block.program), functools.cache(lambda: _sublayer_names(self))
-        is_unguarded = context.is_unguarded or current_block() is None
-        with using(block=block, scope=scope, sublayer_names=names, is_unguarded=is_unguarded):
-            return converted(self.forward)(*args, **kwargs)
+        try:
+            block = current_block() or block_of((*args, *kwargs.values()))
+            if block is None:
+                return self.forward(*args, **kwargs)
+            scope, names = _scope_of_call(self, block.program), functools.cache(lambda: _sublayer_names(self))
+            is_unguarded = context.is_unguarded or current_block() is None
+            with using(block=block, scope=scope, sublayer_names=names, is_unguarded=is_unguarded):
+                return converted(self.forward)(*args, **kwargs)
+        except Error as error:
+            error.within = _layer_clause(error)
+            raise
+        except TypeError as error:
+            explain_call(error, self.forward, args, kwargs)
+            raise
 
     @checks_flags
     def create_parameter(
@@ -159,11 +179,11 @@ class Layer:
     def _slots(self) -> list[tuple[str, Any]]:
         return [(name, item) for name, item in self._walk("", {id(self)}) if not isinstance(item, Layer)]
 
-    @checks_flags
     def _slots_by_key(self) -> dict[str, Any]:
         """The slot behind each key of `state_dict`."""
         return dict(self._slots())
 
+    @checks_flags
     def named_sublayers(self, include_self: bool = False) -> list[tuple[str, Layer]]:
         """(attribute path, layer) for the layers at every depth."""
         below = [(name, item) for name, item in self._walk("", {id(self)}) if isinstance(item, Layer)]
@@ -199,14 +219,23 @@ class Layer:
 
     def eval(self) -> Self:
         """Turn dropout and batch statistics off, for the calls that follow."""
+        names = {layer._name for layer in self.sublayers(include_self=True) if layer.training and layer._name}
+        check_eval(names, [slot for _, slot in self._slots()])
         return self.apply(lambda layer: _set_mode(layer, False))
 
     @checks_flags
     def freeze(self, frozen: bool = True) -> Self:
         """Keep the parameters out of the backward passes that are recorded from now on, or let them in again."""
+        if frozen:
+            check_freeze(self.parameters())
         for parameter in self.parameters():
             parameter.stop_gradient = frozen or not is_differentiable(parameter.dtype)
         return self
+
+    def clear_gradients(self) -> None:
+        """In eager mode, set each parameter's `grad` back to None."""
+        for parameter in self.parameters():
+            parameter.clear_grad()
 
     def state_dict(self, scope: Scope | None = None) -> dict[str, np.ndarray]:
         """Copies of the parameters and buffers, by attribute path. A layer in a program reads them from `scope`."""

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 import staticgraph as sg
 from staticgraph.errors import Error, InvalidTypeError, InvalidValueError, user_source
+from staticgraph.hints import explain_call
 from staticgraph.ir.context import context, current_block, entering, using
 from staticgraph.ir.flags import check_flags, flags_of
 from staticgraph.ir.graph import Block, Op, Origin, Variable
@@ -126,7 +127,7 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that users call on Values.
 
     Outside any guard it enters the program of its Variables, so the constants it makes are recorded too.
-    Its errors carry its name, and its parameters that are annotated `bool` take only a bool.
+    Its errors carry its name, an unknown keyword gets a hint, and a `bool` parameter takes only a bool.
     """
     flags = flags_of(function)
 
@@ -144,6 +145,9 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
         except Error as error:
             raise blame(error, function.__name__)  # noqa: B904
+        except TypeError as error:
+            explain_call(error, function, args, kwargs)
+            raise
 
     return call
 

@@ -368,6 +368,14 @@ def _SEQUENCE_MASK(lengths: Value, maxlen: Size, dtype: np.dtype) -> Value:
 
 
 @public
-def sequence_mask(lengths: ValueLike, maxlen: SizeLike, dtype: DTypeLike = "bool") -> Value:
-    """A new last axis of size `maxlen` that is true at the positions before each length."""
-    return _SEQUENCE_MASK(as_indices(lengths), maxlen=as_size(maxlen, "maxlen"), dtype=as_dtype(dtype))
+def sequence_mask(lengths: ValueLike, maxlen: SizeLike | None = None, dtype: DTypeLike = "bool") -> Value:
+    """A new last axis of size `maxlen` that is true at the positions before each length.
+
+    In eager mode `maxlen` defaults to the greatest length.
+    """
+    lengths = as_indices(lengths)
+    if maxlen is None:
+        if context.block is not None:
+            raise InvalidTypeError("a program's shapes cannot depend on values, so give maxlen, such as x.shape[1]")
+        maxlen = int(lengths.numpy().max(initial=0))
+    return _SEQUENCE_MASK(lengths, maxlen=as_size(maxlen, "maxlen"), dtype=as_dtype(dtype))

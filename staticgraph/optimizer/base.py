@@ -8,12 +8,21 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from staticgraph import ops
-from staticgraph.autodiff.backward import append_backward, find_variables
+from staticgraph.autodiff.backward import find_variables, record_backward
+from staticgraph.autodiff.custom import in_program
 from staticgraph.autodiff.rows import RowSparse
 from staticgraph.autodiff.sparse import Rows, as_rows_if_sparse
-from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValueError, UnsupportedError
+from staticgraph.errors import (
+    InvalidStateError,
+    InvalidTypeError,
+    InvalidValueError,
+    UnsupportedError,
+    user_source,
+    warn,
+)
 from staticgraph.executor.locks import this_thread
 from staticgraph.executor.scope import Scope
+from staticgraph.hints import hints_members
 from staticgraph.ir.context import context, current_block, default_main_program, default_startup_program, using
 from staticgraph.ir.dims import RealDim, format_shape, shapes_may_equal
 from staticgraph.ir.dtypes import float64, is_complex, real_dtype
@@ -44,6 +53,8 @@ Pairs = Sequence[tuple[Any, Any]]  # (parameter, gradient); a gradient may also 
 WeightDecay = float | Callable[[Value], Value]
 GradClip = Callable[[Pairs], Pairs]
 
+_record_backward = in_program("minimize", lambda *arguments: record_backward(*arguments))
+
 
 class TrainStep(NamedTuple):
     """What `minimize` returns. `Executor.run(..., updates=[step])` runs its updates and no others."""
@@ -69,11 +80,22 @@ def _statistics_updates(losses: Sequence[Variable]) -> list[Variable]:
     return [op.outputs[0] for op in updates if _is_batch_statistic(op.operands[1])]
 
 
+def _warn_if_minimized(loss: Value, parameters: Sequence[Variable]) -> None:
+    earlier = parameters[0].block.program.minimized.setdefault(loss.name, {})
+    if name := next((parameter.name for parameter in parameters if parameter.name in earlier), None):
+        warn(
+            f"minimize: the loss {loss.name!r} was already minimized at {earlier[name]}, so a run now updates {name!r} "
+            "twice, unless updates=[step] chooses. minimize records a step once, and each exe.run takes it"
+        )
+    earlier.update(dict.fromkeys([parameter.name for parameter in parameters], user_source()))
+
+
 def _in_pairs(grad: Value | Rows) -> Value | Rows:
     """A complex gradient as real numbers, which is how the clips and the update rules get it."""
     return Rows(grad.ids, as_pairs(grad.values), grad.is_first[..., None]) if isinstance(grad, Rows) else as_pairs(grad)
 
 
+@hints_members("Optimizer")
 class Optimizer:
     """The base of the optimizers.
 
@@ -149,6 +171,7 @@ class Optimizer:
     ) -> TrainStep:
         """Record the gradients of `loss` and the updates. The result unpacks as `(updates, params_grads)`."""
         pairs = self.backward(loss, parameters, no_grad_set=no_grad_set, checkpoints=checkpoints)
+        _warn_if_minimized(loss, [parameter for parameter, _ in pairs])
         return self.apply_gradients(pairs, loss=loss)
 
     def backward(
@@ -164,9 +187,10 @@ class Optimizer:
             hint = "; in eager mode call loss.backward() and optimizer.step()" if isinstance(loss, Value) else ""
             raise InvalidTypeError(f"minimize: expected a Variable for the loss, got {type(loss).__name__}{hint}")
         chosen = self._parameters if parameters is None else self._as_parameters(parameters)
-        pairs = append_backward(loss, chosen, no_grad_set, checkpoints=checkpoints)
+        pairs, fault = _record_backward(loss, chosen, no_grad_set, None, checkpoints)
         if not pairs:
-            raise InvalidValueError(f"minimize: the loss {loss.name!r} depends on none of the trainable parameters")
+            fault = fault or f"the loss {loss.name!r} depends on none of the trainable parameters"
+            raise InvalidValueError(f"minimize: {fault}")
         return pairs
 
     def apply_gradients(self, params_grads: Pairs, loss: Value | None = None) -> TrainStep:

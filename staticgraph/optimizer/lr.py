@@ -15,6 +15,7 @@ import numpy as np
 from staticgraph import ops
 from staticgraph.errors import InvalidTypeError, UnsupportedError
 from staticgraph.executor import Executor
+from staticgraph.hints import hint_module, hints_members
 from staticgraph.ir.context import entering
 from staticgraph.ir.dtypes import float64
 from staticgraph.ir.program import Program
@@ -28,6 +29,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@hints_members("LRScheduler")
 class LRScheduler:
     """The base of the schedules. A subclass defines `rate`."""
 
@@ -166,3 +168,6 @@ class LinearWarmup(LRScheduler):
     def rate(self, step: Value) -> Value:
         rising = self.start_lr + step * ((self.end_lr - self.start_lr) / max(self.warmup_steps, 1))
         return ops.where(step < self.warmup_steps, rising, self.after.rate(ops.maximum(step - self.warmup_steps, 0)))
+
+
+hint_module(__name__)

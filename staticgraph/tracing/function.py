@@ -19,6 +19,7 @@ from staticgraph.errors import (
 from staticgraph.executor import Executor
 from staticgraph.executor.cache import CacheInfo
 from staticgraph.executor.locks import Guarded
+from staticgraph.hints import hints_keywords
 from staticgraph.ir import nests
 from staticgraph.ir.collector import without_collection
 from staticgraph.ir.context import context, converted, current_block, entering, using
@@ -273,6 +274,7 @@ def to_static(
 def to_static(
     function: None = None, input_spec: Sequence[Any] | None = None, *, backend: str = "native"
 ) -> Callable[[Callable[P, R]], StaticFunction[P, R]]: ...
+@hints_keywords
 def to_static(function: Any = None, input_spec: Sequence[Any] | None = None, *, backend: str = "native") -> Any:
     """Convert a function, a method or a Layer: each new kind of call is traced to a Program, which runs compiled.
 

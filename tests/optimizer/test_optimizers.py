@@ -253,7 +253,8 @@ def test_minimize_after_a_first_run(backend):
 
 def test_two_optimizers_over_the_same_parameters(backend):
     main, startup, loss = build()
-    steps, exe = [Adam(rate).minimize(loss) for rate in (0.05, 0.01)], sg.Executor(backend)
+    with pytest.warns(UserWarning, match="already minimized"):
+        steps, exe = [Adam(rate).minimize(loss) for rate in (0.05, 0.01)], sg.Executor(backend)
     exe.run(startup)
     weights, states = START, [[{}, {}], [{}, {}]]
     for i, x in enumerate(BATCHES):

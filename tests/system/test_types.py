@@ -50,7 +50,12 @@ slope.shap  # attr-defined
 x.sum(dim=0)  # call-arg
 x.swapaxes(0)  # call-arg
 sg.matmul(x)  # call-arg
-sg.save(main)  # call-arg
+sg.save(main)  # call-overload
+sg.randn(3)  # attr-defined
+sg.nn.Module  # attr-defined
+x.view(-1)  # attr-defined
+sg.nn.ReLU().cuda()  # attr-defined
+exe.close()  # attr-defined
 step.update  # attr-defined
 exe.run(main, fetches=[loss])  # call-arg
 main.to_dot(dpeth=1)  # call-arg

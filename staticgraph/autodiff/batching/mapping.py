@@ -10,6 +10,7 @@ from staticgraph.autodiff.batching.replay import RowFunction
 from staticgraph.autodiff.batching.values import Batched, Rows, along
 from staticgraph.autodiff.results import in_a_program, own_values
 from staticgraph.errors import InvalidTypeError, InvalidValueError
+from staticgraph.hints import hints_keywords
 from staticgraph.ir import nests
 from staticgraph.ir.context import converted
 from staticgraph.ir.dims import Dim, Size, may_equal
@@ -21,6 +22,7 @@ from staticgraph.ops.operands import as_axis, as_value
 from staticgraph.ops.views import replaced, with_shape
 
 
+@hints_keywords
 def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """The function that applies `fn` to each row of its arguments, and stacks the results. It runs as whole-batch ops.
 
