@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from staticgraph.autodiff.backward import as_seed
+from staticgraph.autodiff.custom_lists import wants_stacks
 from staticgraph.autodiff.residuals import Recompute
 from staticgraph.autodiff.walk import pull_back
 from staticgraph.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.ir import nests
 from staticgraph.ir.context import context
 from staticgraph.ir.dims import as_shape, check_shape, format_shape, shapes_may_equal
-from staticgraph.ir.dtypes import as_dtype, is_inexact, is_integer, is_numeric
+from staticgraph.ir.dtypes import as_dtype, common_dtype, is_inexact, is_integer, is_numeric
 from staticgraph.ir.names import check_user_name
 from staticgraph.ir.value import Spec, Value
 from staticgraph.ops.apply import apply, public
@@ -50,6 +51,20 @@ class _Inputs:
             return as_value(item, result_dtype(item, *floats) if is_weak else None)
 
         self.operands = [None if item is None else convert(item) for item in flat]
+
+    def types(self) -> tuple[Spec | None, ...]:
+        return tuple(None if operand is None else operand.spec for operand in self.operands)
+
+    def can_stack(self) -> bool:
+        """Whether there are lists, each with values of one shape."""
+        lists = [item for item in _grouped(self.lengths, self.types()) if type(item) is list]
+        return bool(lists) and all(
+            None not in types and all(shapes_may_equal(t.shape, types[0].shape) for t in types) for types in lists
+        )
+
+
+def _stack_type(types: Sequence[Spec]) -> Spec:
+    return Spec((len(types), *types[0].shape), functools.reduce(common_dtype, [t.dtype for t in types]))
 
 
 def _is_value_list(item: Any) -> bool:
@@ -181,7 +196,8 @@ def custom_op(
     a gradient or None for each input; an absent cotangent is None. Without it, differentiating the op is an error.
 
     A list of values is one input, and all three functions get a list in its place. Keyword arguments are the op's
-    attrs, and all three get them as keywords.
+    attrs, and all three get them as keywords. An op with no attrs whose functions work on the stack of a list's values
+    gets that, as any other op does.
 
     >>> gammaln = sg.custom_op("gammaln", scipy.special.gammaln, backward=lambda xs, ys, gs: [gs[0] * digamma(xs[0])])
     """
@@ -208,8 +224,15 @@ def custom_op(
             own_type(name), Kind.CALLBACK, infer_types, compute, gradient, has_many_outputs=True, may_fail=True
         )
 
+    @functools.lru_cache(maxsize=64)
+    def stacks(lengths: tuple[int | None, ...], types: tuple[Spec | None, ...]) -> bool:
+        stack_types = [_stack_type(item) if type(item) is list else item for item in _grouped(lengths, types)]
+        return wants_stacks(definition([None] * len(lengths)), stack_types, definition(lengths), types)
+
     def call(*items: Any, **settings: Any) -> Any:
         inputs, attrs = _Inputs(items), as_attrs(settings)
+        if not attrs and inputs.can_stack() and stacks(tuple(inputs.lengths), inputs.types()):
+            inputs = _Inputs(items, takes_lists=False)
         outputs = apply(definition(inputs.lengths), inputs.operands, attrs)
         return outputs if _output_specs(name, infer, inputs.lengths, inputs.operands, attrs)[1] else outputs[0]
 

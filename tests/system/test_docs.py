@@ -31,12 +31,16 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page_runs(page, tmp_path):
-    if "import torch" in script_of(page) and find_spec("torch") is None:
+    run_page(script_of(page), page.stem, tmp_path)
+
+
+def run_page(code, name, tmp_path):
+    if "import torch" in code and find_spec("torch") is None:
         pytest.skip("needs torch")
-    if 'backend="xla"' in script_of(page) and find_spec("jax") is None:
+    if 'backend="xla"' in code and find_spec("jax") is None:
         pytest.skip("needs jax")
-    script = tmp_path / f"page_{page.stem}.py"  # a file, because to_static reads its functions' source
-    script.write_text(script_of(page), encoding="utf-8")
+    script = tmp_path / f"page_{name}.py"  # a file, because to_static reads its functions' source
+    script.write_text(code, encoding="utf-8")
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"MPLBACKEND": "Agg", "PYTHONPATH": path}
     done = subprocess.run(
