@@ -115,10 +115,9 @@ class RealDim(_Unknown):
     @property
     def is_complex(self) -> bool:
         """As `2j * np.pi / n` is."""
-        numbers = [a for a in self.arguments if isinstance(a, complex | np.number | np.ndarray)]
-        return any(map(np.iscomplexobj, numbers)) or any(
-            isinstance(a, RealDim) and a.is_complex for a in self.arguments
-        )
+        parts = [a for a in self.arguments if isinstance(a, RealDim)]
+        dtypes = [a.dtype if hasattr(a, "dtype") else type(a) for a in self.arguments if not isinstance(a, _Unknown)]
+        return any(np.issubdtype(dtype, np.complexfloating) for dtype in dtypes) or any(a.is_complex for a in parts)
 
     def __hash__(self) -> int:  # as for any object; written out, so that `to_static` sees the user's calls
         return id(self)

@@ -15,6 +15,7 @@ from staticgraph.ir import nests
 from staticgraph.ir.value import Value
 from staticgraph.nn.layer import Layer
 from staticgraph.tracing.convert.numbers import is_traced_number
+from staticgraph.tracing.watch.guards import AS_KEY
 from staticgraph.tracing.watch.places import COLLECTIONS, PLAIN, c_base, is_users
 from staticgraph.tracing.watch.snapshots import is_traced, objects_in, parts_of
 
@@ -44,6 +45,8 @@ class Template:
         if type(item) in PLAIN or id(item) in self._seen:
             return
         self._seen[id(item)] = item
+        if isinstance(item, dict | set | frozenset) and any(map(is_traced, objects_in([*item], self._outer))):
+            raise UnsupportedError(f"to_static: {AS_KEY}")
         if is_traced(item) or (is_returned and isinstance(item, Value)):
             self.values.append(item)
         elif id(item) not in self._outer and _is_record(item):
@@ -86,4 +89,4 @@ def _is_record(item: Any) -> bool:
     if isinstance(item, _COPIED):
         return True
     is_data = is_users(type(item).__module__) or type(item).__module__ in ("argparse", "collections", "types")
-    return c_base(item) is object and is_data and not isinstance(item, Layer | type)
+    return c_base(type(item)) is object and is_data and not isinstance(item, Layer | type)

@@ -35,7 +35,7 @@ from staticgraph.tracing.gradient import (
 )
 from staticgraph.tracing.results import Template
 from staticgraph.tracing.tracer import Tracer
-from staticgraph.tracing.watch.guards import Outcome
+from staticgraph.tracing.watch.guards import AS_KEY, Outcome
 
 
 def _parts(grad: Any) -> list[Any]:
@@ -54,11 +54,8 @@ class Traced:
     ) -> None:
         self.name, self.program, self.executor, self.scope = name, tracer.program, executor, Scope()
         outcome = Outcome(conversion.reads, conversion.hook.is_complete, result, tracer.slots)
-        self.guards, self.warnings, self.reads_train_mode = (
-            outcome.guards,
-            outcome.warnings,
-            conversion.reads_train_mode,
-        )
+        self.guards, self.warnings, self.keys = outcome.guards, outcome.warnings, outcome.keys
+        self.reads_train_mode = conversion.reads_train_mode
         self.written = [place for place, _ in outcome.writes]
         self.template = Template(result, [value for _, value in outcome.writes], conversion.reads.outer)
         outcome.undo_writes()
@@ -171,6 +168,9 @@ class Traced:
                 f"to_static: {self.name} changes an outer Tensor that is also its argument, which its program cannot "
                 "see; pass a copy, as in `sg.assign(x)`"
             )
+        for tensor in arguments.tensors if self.keys else ():
+            if id(tensor) in self.keys:
+                raise UnsupportedError(f"to_static: {AS_KEY}", self.keys[id(tensor)])
         if self.rebinds_a_leaf is not None and not context.is_grad_enabled:
             raise UnsupportedError(
                 "to_static: this changes a weight in place only under no_grad; put that inside the function",

@@ -825,6 +825,8 @@ def test_what_the_code_does_not_read_causes_no_trace():
     net, options = Net(), {"calls": 0, "scale": 2, "epoch": 0}
     net.last = 0.0
     f = sg.to_static(net.update, backend="numpy")
+    with pytest.warns(RuntimeWarning, match="'calls' changes only while"):
+        f(sg.ones([2]))
     for net.step in range(4):
         options["epoch"] += 1
         net.optimizer.set_lr(0.1 / options["epoch"])

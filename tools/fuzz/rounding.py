@@ -117,13 +117,17 @@ def perturbed(seed):
         signs = draw(result.shape)
         return result if result.all() else np.where(result == 0, np.copysign(0, signs), result).astype(result.dtype)
 
-    def moved_as_a_whole(x, ulps=1):
-        """A routine's error is relative to its largest element, in what it reads and in what it returns."""
-        if not is_inexact(x.dtype) or not x.size:
-            return x
-        axes = tuple(range(x.ndim))[-2:]
-        bound = ulps * math.sqrt(max(x.shape[-2:], default=1)) * np.abs(x).max(axes, keepdims=True)
-        return moved(x, bound)
+    def moved_as_a_whole(op, arrays, ulps=1):
+        """A routine's error is relative to the largest element of a matrix, or of a line that is transformed."""
+        moved_arrays, is_transform = [], "axis" in op.attrs
+        for x in arrays:
+            if is_inexact(x.dtype) and x.size:
+                axes = (op.attrs["axis"],) if is_transform else tuple(range(x.ndim))[-2:]
+                sizes = np.abs(arrays).max(0) if is_transform else np.abs(x)  # of the real and the imaginary part
+                length = max([x.shape[axis] for axis in axes], default=1)
+                x = moved(x, ulps * math.sqrt(length) * sizes.max(axes, keepdims=True))
+            moved_arrays.append(x)
+        return moved_arrays
 
     def moved(x, bound):
         if is_complex(x.dtype):
@@ -140,7 +144,7 @@ def perturbed(seed):
     def noisy(interpreter, op, operands):
         if op.definition.kind is Kind.ROUTINE and op.type != "argsort_last" and seed < _MAX_SAMPLES:
             ulps = _SVD_ULPS if op.type == "svd" and operands[0].dtype == "float64" else 1
-            return list(map(moved_as_a_whole, evaluate(interpreter, op, [moved_as_a_whole(x, ulps) for x in operands])))
+            return moved_as_a_whole(op, evaluate(interpreter, op, moved_as_a_whole(op, operands, ulps)))
         if op.type in _SCALING_FIRST and seed < _MAX_SAMPLES:
             operands = [np.where(operands[0] == 0, operands[0], moved(operands[0], np.abs(operands[0])))]
         results = evaluate(interpreter, op, operands)

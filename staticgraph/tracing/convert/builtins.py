@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from staticgraph.eager.tensor import Tensor
 from staticgraph.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from staticgraph.ir.context import context
 from staticgraph.ir.dtypes import int64, is_integer
@@ -20,7 +19,7 @@ from staticgraph.ir.graph import Variable
 from staticgraph.ir.value import Value
 from staticgraph.ops.gathering import REQUIRE
 from staticgraph.ops.operands import as_value
-from staticgraph.tracing.convert import numbers
+from staticgraph.tracing.convert import kinds, numbers
 from staticgraph.tracing.watch.reads import Use
 
 
@@ -56,30 +55,28 @@ def _len(item: Any) -> Any:
     return item.shape[0] if isinstance(item, Value) and item.shape else len(item)
 
 
-def eager_type(item: Any) -> type:
-    """The type that the object would have if the code ran eagerly."""
-    if numbers.is_traced_number(item):
-        return numbers.python_type(item)
-    return Tensor if type(item) is Variable and context.tracer is not None else type(item)
+def _isinstance(item: Any, classes: Any) -> bool:
+    if kinds.stands_in(item):
+        answer = kinds.ask(item, lambda kind: issubclass(kind, classes))
+        return answer or (type(item) is Variable and isinstance(item, classes))  # code for both modes may ask for that
+    return isinstance(item, classes)
 
 
-def _isinstance(item: Any, kinds: Any) -> bool:
-    if numbers.is_traced_number(item):
-        return issubclass(numbers.python_type(item), kinds)
-    return isinstance(item, kinds) or (type(item) is Variable and issubclass(Tensor, kinds))
+def _id(item: Any) -> int:
+    """An argument has its Tensor's, which the program then takes as given."""
+    is_input = type(item) is Variable and context.tracer is not None and item in context.tracer.inputs
+    return context.tracer.probe(item, id) if is_input else id(item)
 
 
 def _type(*arguments: Any, **options: Any) -> Any:
-    return eager_type(*arguments) if len(arguments) == 1 else type(*arguments, **options)
+    return kinds.eager_type(*arguments) if len(arguments) == 1 else type(*arguments, **options)
 
 
 def _by_name(function: Any, use: Use, item: Any, name: Any, *rest: Any) -> Any:
     if isinstance(name, str):
         context.conversion.note_attribute(item, name, use)
-    if function is hasattr and numbers.is_traced_number(item):
-        return hasattr(numbers.python_type(item), name)
-    if function is hasattr and type(item) is Variable and context.tracer is not None:
-        return hasattr(Tensor, name)
+    if function is hasattr and kinds.stands_in(item):
+        return kinds.ask(item, lambda kind: hasattr(kind, name))
     return function(item, name, *rest)
 
 
@@ -107,7 +104,7 @@ def _of_numbers(function: Any, traced: Callable[..., Any], /, *arguments: Any, *
         given = arguments[0]
     if (options and function is not round) or not numbers.are_numbers(*given):
         return function(*arguments, **options)
-    return traced(*map(numbers.as_python, given))
+    return kinds.result_of(function, given, traced(*map(numbers.as_python, given)))
 
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {
@@ -115,6 +112,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     len: _len,
     isinstance: _isinstance,
     type: _type,
+    id: _id,
     getattr: functools.partial(_by_name, getattr, Use.READ),
     hasattr: functools.partial(_by_name, hasattr, Use.READ),
     setattr: functools.partial(_by_name, setattr, Use.WRITE),

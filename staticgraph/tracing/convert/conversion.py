@@ -19,8 +19,9 @@ from staticgraph.ops import cond, scan, while_loop
 from staticgraph.ops.state import create_slot
 from staticgraph.optimizer.base import Optimizer
 from staticgraph.tracing.convert import refusals, runtime
-from staticgraph.tracing.convert.builtins import eager_type, stand_in_for
+from staticgraph.tracing.convert.builtins import stand_in_for
 from staticgraph.tracing.convert.flow import raised_at
+from staticgraph.tracing.convert.kinds import eager_type
 from staticgraph.tracing.convert.source import converted_code, with_code
 from staticgraph.tracing.watch.hook import RUNTIME, Hook, module_of, users_frame
 from staticgraph.tracing.watch.places import Fact, Place, is_users
@@ -33,10 +34,11 @@ class Conversion:
     def __init__(self, arguments: Sequence[Any] = ()) -> None:
         self.arguments = arguments  # what a program hands in, which its caller has names for
         self.reads = Reads()
-        self.hook = Hook(self.reads, self._see_engine_call)
+        self.hook = Hook(self.reads, self._see_engine_call, self._see_unconverted)
         self.unbound: dict[str, str] = {}  # why a variable lost its value at a branch or loop
         self.frozen: list[tuple[Place, Any, Source]] = []  # containers, with the contents that they must keep
         self.alternatives: dict[Any, list[Any]] = {}  # the Values that a Variable may be, as a Tensor decides
+        self.kinds: dict[int, tuple[Any, frozenset[type]]] = {}  # a traced value by its id, and its types in eager code
         self.assigned_in_loop: set[Any] = set()  # the results of item assignments since a loop last started
         self.failure: Error | None = None  # raised at the end even if the user's code caught it
         self.formatted: list[Error] = []  # the same, unless the text is only shown
@@ -65,6 +67,9 @@ class Conversion:
     def _see_engine_call(self, frame: types.FrameType) -> None:
         if (see := _SEEN_BY.get(id(frame.f_code))) is not None:
             see(self, frame)
+
+    def _see_unconverted(self, frame: types.FrameType) -> None:
+        self.reads.warnings.update(refusals.unseen_questions(frame, self.reads))
 
     def _see_flag(self, frame: types.FrameType) -> None:
         """Whether an outer Tensor takes a gradient is state too, even if no op uses the Tensor."""

@@ -11,17 +11,18 @@ import numpy as np
 from staticgraph.ir import dims
 from staticgraph.ir.context import context
 from staticgraph.ir.dims import RealDim
-from staticgraph.ir.dtypes import bool_, common_dtype, float64, int64
+from staticgraph.ir.dtypes import bool_
 from staticgraph.ir.value import Spec, Value
 from staticgraph.ops.creation import zeros
 from staticgraph.ops.operands import result_dtype
 from staticgraph.ops.views import spread
+from staticgraph.tracing.convert.kinds import kinds_of, with_kinds
 from staticgraph.tracing.convert.numbers import (
     TracedInt,
+    holding_dtype,
     is_flag,
     is_int,
     is_number,
-    is_surely_int,
     number_of,
     value_of,
 )
@@ -54,9 +55,9 @@ class Leaf:
             raise MismatchError(describe(a), describe(b))
         typed = [side for side in known if not is_number(side)]
         self.is_weak, self.is_int = not typed, all(map(is_int, known))
+        self.kinds = frozenset[type]().union(*map(kinds_of, known))
         if self.is_weak:
-            dtypes = [bool_ if is_flag(x) else int64 if is_surely_int(x) else float64 for x in known]
-            self.spec = Spec((), common_dtype(dtypes[0], dtypes[-1]))
+            self.spec = Spec((), bool_ if all(map(is_flag, known)) else holding_dtype(*known))
             return
         dtype = result_dtype(*(0 if is_int(side) and not is_flag(side) else side for side in known))
         self.spec = Spec(typed[0].shape, dtype)
@@ -64,8 +65,8 @@ class Leaf:
             raise MismatchError(describe(a), describe(b))
 
     @property
-    def type(self) -> tuple[Spec, bool, bool]:
-        return self.spec, self.is_weak, self.is_int
+    def type(self) -> tuple[Spec, bool, frozenset[Any]]:
+        return self.spec, self.is_weak, self.kinds
 
     def value(self, side: int) -> Any:
         item = self.sides[side]
@@ -78,12 +79,12 @@ class Leaf:
     def wrap(self, variable: Any) -> Any:
         """What Python code holds for the Variable."""
         if self.is_weak:
-            return TracedInt(variable) if self.is_int else number_of(variable)
+            return with_kinds(TracedInt(variable) if self.is_int else number_of(variable), self.kinds)
         for side in self.sides:
             if isinstance(side, Value) and not is_number(side):
                 context.conversion.alternatives.setdefault(variable, []).append(side)
                 context.conversion.alternatives.setdefault(side, []).append(variable)
-        return variable
+        return with_kinds(variable, self.kinds)
 
 
 def _dtypes_agree(a: Any, b: Any) -> bool:

@@ -1,7 +1,7 @@
 """Python numbers whose value only a run knows: a dynamic size, a loop's counter, a number that a branch set.
 
-An int or bool is a `Dim` or a `TracedInt`, and a float is a `RealDim`. Their arithmetic is Python's: in 64 bits, with
-an error at run time where Python would raise, or would need more bits.
+An int or bool is a `Dim` or a `TracedInt`, and a float or a complex number is a `RealDim`. Their arithmetic is
+Python's: in 64 bits, with an error at run time where Python would raise, or would need more bits.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ import numpy as np
 from staticgraph import ops
 from staticgraph.autodiff.custom import custom_op
 from staticgraph.errors import InvalidTypeError
-from staticgraph.ir import dims
+from staticgraph.ir import dims, dtypes
 from staticgraph.ir.dims import Dim, RealDim
-from staticgraph.ir.dtypes import bool_, float64, int64, is_bool, is_float, is_integer
+from staticgraph.ir.dtypes import bool_, complex128, float64, int64, is_bool, is_inexact, is_integer
 from staticgraph.ir.value import Value
 from staticgraph.ops.gathering import REQUIRE
 from staticgraph.ops.operands import as_value
@@ -113,21 +113,32 @@ def is_int(item: Any) -> bool:
 
 
 def is_number(item: Any) -> bool:
-    return issubclass(type(item), float | RealDim) or is_int(item)
+    return issubclass(type(item), float | complex | RealDim) or is_int(item)
+
+
+def is_complex(item: Any) -> bool:
+    return issubclass(type(item), complex) or (type(item) is RealDim and item.is_complex)
 
 
 def python_type(item: Any) -> type:
-    return bool if is_flag(item) else int if is_int(item) else float
+    return bool if is_flag(item) else int if is_int(item) else complex if is_complex(item) else float
+
+
+def holding_dtype(*numbers: Any) -> np.dtype:
+    """The one in which Python's arithmetic on them is done."""
+    return int64 if all(map(is_surely_int, numbers)) else complex128 if any(map(is_complex, numbers)) else float64
 
 
 def number_of(variable: Any) -> Any:
-    """The Python number that a 0-d Variable of bool, int64 or float64 stands for."""
-    return RealDim("assign", variable) if variable.dtype is float64 else TracedInt(variable)
+    """The Python number that a 0-d Variable of bool, int64, float64 or complex128 stands for."""
+    return RealDim("assign", variable) if is_inexact(variable.dtype) else TracedInt(variable)
 
 
 def value_of(number: Any, dtype: np.dtype) -> Any:
     if type(number) is TracedInt:
-        number = number.held if is_float(dtype) else number.variable
+        number = number.held if is_inexact(dtype) else number.variable
+    if is_complex(number) and not dtypes.is_complex(dtype):
+        raise InvalidTypeError("to_static: expected a real number here, got a complex one")
     return as_value(number, dtype)
 
 
@@ -135,11 +146,11 @@ def plain_value(item: Any) -> Any:
     """The Variable for a traced number, in 64 bits. Any other Value as it is."""
     if type(item) is TracedInt:
         return item.held
-    return as_value(item, float64 if type(item) is RealDim else None)
+    return as_value(item, holding_dtype(item) if type(item) is RealDim else None)
 
 
 def as_python(item: Any) -> Any:
-    return item.item() if issubclass(type(item), np.integer | np.floating | np.bool_) else item
+    return item.item() if issubclass(type(item), np.number | np.bool_) else item
 
 
 def are_numbers(*items: Any) -> bool:
@@ -152,10 +163,12 @@ def operate(name: str, a: Any, b: Any) -> Any:
     if not are_numbers(a, b):
         return _with_other(name, a, b)
     a, b = as_python(a), as_python(b)
+    if is_complex(a) or is_complex(b):
+        return _complex_result(name, a, b)
     if name in COMPARISONS:
         if type(a) is Dim is type(b) and a == b:
             return getattr(operator, name)(0, 0)
-        dtype = int64 if is_surely_int(a) and is_surely_int(b) else float64
+        dtype = holding_dtype(a, b)
         return TracedInt(getattr(operator, name)(value_of(a, dtype), value_of(b, dtype)))
     if name in _BITWISE and is_flag(a) and is_flag(b):
         return TracedInt(getattr(operator, name)(value_of(a, bool_), value_of(b, bool_)))
@@ -211,6 +224,12 @@ def _float_result(name: str, a: Any, b: Any) -> Any:
     return _finite_if(result, x, y) if name == "pow" else result
 
 
+def _complex_result(name: str, a: Any, b: Any) -> Any:
+    getattr(operator, name)(1j, 1j)  # Python's own TypeError, if it has no such operation
+    y = _divisor(b, complex128) if name == "truediv" else value_of(b, complex128)
+    return number_of(getattr(operator, name)(value_of(a, complex128), y))
+
+
 def _int_result(name: str, a: Any, b: Any) -> TracedInt:
     if name in _DIVISIONS:
         return TracedInt(getattr(operator, name)(value_of(a, int64), _divisor(b, int64)))
@@ -234,7 +253,7 @@ def at_run_time(function: Callable[..., Any], *numbers: Any) -> Any:
         result = type(function(*samples))
     except (ValueError, ArithmeticError):
         result = float
-    if result not in (bool, int, float):
+    if result not in (bool, int, float, complex):
         raise InvalidTypeError(f"to_static: {function.__name__} cannot take a number that only a run knows")
     call = custom_op(function.__name__, lambda *arrays: function(*(x.item() for x in arrays)), lambda *_: ((), result))
     return number_of(call(*(ops.stop_gradient(value_of(n, np.dtype(kind))) for n, kind in zip(numbers, kinds))))
@@ -243,7 +262,7 @@ def at_run_time(function: Callable[..., Any], *numbers: Any) -> Any:
 def absolute(number: Any) -> Any:
     if type(number) is Dim:
         return dims.maximum(number, -number)
-    return number_of(abs(value_of(number, int64 if is_surely_int(number) else float64)))
+    return number_of(abs(value_of(number, holding_dtype(number))))
 
 
 def _extreme(name: str, of_dims: Callable[..., Any], *numbers: Any) -> Any:
@@ -282,13 +301,14 @@ def _of_math(function: Any, op: Callable[[Any], Any], *numbers: Any) -> Any:
 def _of_numpy(ufunc: np.ufunc, *numbers: Any) -> Any:
     with np.errstate(all="ignore"):
         sample = ufunc(*(python_type(number)(1) for number in numbers))
-    is_int64 = all(map(is_surely_int, numbers)) and not is_float(sample.dtype)
-    return number_of(ufunc(*(value_of(number, int64 if is_int64 else float64) for number in numbers)))
+    dtype = holding_dtype(*numbers, sample.item())
+    return number_of(ufunc(*(value_of(number, dtype) for number in numbers)))
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     abs: absolute,
-    bool: lambda number: TracedInt(value_of(number, float64) != 0),
+    bool: lambda number: TracedInt(value_of(number, holding_dtype(number, 0.0)) != 0),
+    complex: lambda real, imag=0: operate("add", real, imag * 1j),
     divmod: lambda a, b: (operate("floordiv", a, b), operate("mod", a, b)),
     float: lambda number: number_of(value_of(number, float64)),
     int: functools.partial(_to_int, _truncate),
@@ -312,5 +332,5 @@ def for_traced_numbers(function: Any) -> Callable[..., Any] | None:
         return functools.partial(_of_numpy, function) if function.nout == 1 else None
     if type(function) not in (type(abs), type):
         return None
-    is_math = function.__module__ in ("math", "math.integer")  # Python 3.15 moved the functions of ints
+    is_math = function.__module__ in ("math", "math.integer", "cmath")  # Python 3.15 moved the functions of ints
     return _FUNCTIONS.get(function) or (functools.partial(at_run_time, function) if is_math else None)

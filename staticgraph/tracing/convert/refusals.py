@@ -8,14 +8,20 @@ from __future__ import annotations
 
 import re
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from staticgraph.eager.tensor import Tensor
 from staticgraph.errors import Error, InvalidTypeError, Source
+from staticgraph.ir.context import context
 from staticgraph.ir.dims import Dim, RealDim
 from staticgraph.ir.graph import Variable
 from staticgraph.tracing.convert.numbers import TracedInt
+from staticgraph.tracing.watch.guards import AS_KEY
 from staticgraph.tracing.watch.hook import source_of, users_frame
+from staticgraph.tracing.watch.mentions import mentions_of
+from staticgraph.tracing.watch.reads import Reads
+from staticgraph.tracing.watch.snapshots import is_traced, objects_in
 
 FORMATTED = "formatted, other than in a call of print or of a logger"
 _USES = {
@@ -58,8 +64,21 @@ def _is_decided(number: Any, other: Any, *_: Any) -> bool:
     return (type(other) is Dim and type(number) is Dim and number == other) or not hasattr(type(other), "__float__")
 
 
+def unseen_questions(frame: types.FrameType, reads: Reads) -> Iterator[tuple[Source, str]]:
+    """Warnings for unconverted code that may ask a traced value what Python answers without calling anything."""
+    variables, inputs = frame.f_locals, context.tracer.inputs if context.tracer else ()
+    for question, subject, line in mentions_of(frame.f_code).questions:
+        suspects = [variables[subject]] if subject in variables else objects_in(variables.values(), reads.outer)
+        if question == "type" and any(map(is_traced, suspects)):
+            yield source_of(frame, line), "here `type` cannot give a traced value's eager type; use `isinstance`"
+        if question == "id" and any(type(item) is Variable and item in inputs for item in suspects):
+            yield source_of(frame, line), "here `id` cannot give an argument's eager id; ask in a plain function"
+
+
 def explained(error: BaseException, source: Source) -> Error | None:
     """The error for Python's own complaint about the type of a traced value."""
+    if isinstance(error, KeyError) and any(map(is_traced, objects_in(error.args))):
+        return InvalidTypeError(f"to_static: {AS_KEY}", source)
     if isinstance(error, TypeError | AttributeError) and _TRACED_TYPE.search(str(error)):
         message = f"to_static: a value that only a run knows cannot be used so ({error}); use ops, or return the value"
         return InvalidTypeError(message, source)

@@ -304,6 +304,8 @@ class _Rewriter(ast.NodeTransformer):
                 return node
             touch = _call("touch", node, _delayed(copy.copy(node)), use.value)
             return ast.copy_location(ast.BoolOp(ast.Or(), [touch, node]), node)
+        if isinstance(node, ast.Attribute) and node.attr == "__class__" and isinstance(node.ctx, ast.Load):
+            return _call("class_of", node, self.reported(node.value, Use.PASS))
         if isinstance(node, ast.Attribute):
             is_private = self.owner and node.attr.startswith("__") and not node.attr.endswith("__")
             name = f"_{str(self.owner).lstrip('_')}{node.attr}" if is_private else node.attr

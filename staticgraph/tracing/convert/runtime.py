@@ -17,10 +17,10 @@ from staticgraph.ir.dims import Dim, RealDim
 from staticgraph.ir.dtypes import bool_, int64
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.value import Value
-from staticgraph.tracing.convert import flow, numbers
+from staticgraph.tracing.convert import flow, kinds, numbers
 from staticgraph.tracing.convert.aliases import has_second_name
 from staticgraph.tracing.convert.builtins import TracedRange
-from staticgraph.tracing.convert.numbers import TracedInt, is_traced_number
+from staticgraph.tracing.convert.numbers import TracedInt, is_number, is_traced_number
 from staticgraph.tracing.watch.reads import Use
 
 Block = Callable[[], Any]
@@ -59,6 +59,14 @@ def container(item: Any, key: Any, use: int) -> Any:
     if context.conversion is not None:
         context.conversion.reads.note_item(item, key, Use(use))
     return item
+
+
+def class_of(item: Any) -> Any:
+    return (
+        kinds.eager_type(item)
+        if _is_traced(item) and kinds.stands_in(item)
+        else holder(item, "__class__", Use.READ).__class__
+    )
 
 
 def unreported() -> None:
@@ -150,7 +158,7 @@ def is_(a: Any, b: Any) -> Any:
 
 
 def negative(item: Any) -> Any:
-    return numbers.operate("mul", item, -1) if is_traced_number(item) and _is_traced(item) else -item
+    return arithmetic("mul", item, -1) if is_traced_number(item) and _is_traced(item) else -item
 
 
 def invert(item: Any) -> Any:
@@ -173,7 +181,13 @@ def asserted(condition: Any) -> Any:
 
 
 def arithmetic(name: str, a: Any, b: Any) -> Any:
-    if numbers.are_numbers(a, b) and context.conversion is not None:
+    if context.conversion is None or not (is_number(a) or is_number(b) or context.conversion.kinds):
+        return getattr(operator, name)(a, b)
+    return kinds.result_of(getattr(operator, name), (a, b), _with_numbers(name, a, b))
+
+
+def _with_numbers(name: str, a: Any, b: Any) -> Any:
+    if numbers.are_numbers(a, b):
         return numbers.operate(_PLAIN_OPERATORS.get(name, name), a, b)
     if type(a) is Variable or type(a) is Tensor:
         b = numbers.beside(b, a)

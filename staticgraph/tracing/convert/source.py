@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from staticgraph.tracing.convert.rewriting import define, is_convertible, rewrite
-from staticgraph.tracing.watch.hook import RUNTIME, inner_code
+from staticgraph.tracing.watch.hook import RUNTIME
+from staticgraph.tracing.watch.mentions import inner_code
 
 _CONVERTED = "_sg_converted"
 _CALLING_CONVENTION = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "NOT_TAKEN")

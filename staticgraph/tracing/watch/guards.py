@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import operator
 import warnings
+import weakref
 from collections.abc import Collection, Mapping
 from itertools import chain, repeat
 from typing import Any
 
+from staticgraph.eager.tensor import Tensor
 from staticgraph.errors import Source, UnsupportedError
 from staticgraph.ir import nests
 from staticgraph.tracing.watch.places import (
@@ -25,6 +27,7 @@ from staticgraph.tracing.watch.places import (
 from staticgraph.tracing.watch.reads import Reads, Record, Use
 from staticgraph.tracing.watch.snapshots import is_traced, objects_in
 
+AS_KEY = "an argument or a traced value cannot be a key of an outer or returned dict or set; key it by a name"
 _ITEMS_BEFORE_WARNING = 50_000  # about a millisecond of comparing at each call
 _BYTES_PER_ITEM = 128  # of an array, which are compared in the time of one item
 
@@ -65,10 +68,7 @@ class Outcome:
     def __init__(self, reads: Reads, is_complete: bool, result: Any = None, captured: Collection[Any] = ()) -> None:
         self._reads, self._captured = reads, captured
         self.writes: list[tuple[Place, Any]] = []
-        self.warnings = {
-            source: f"{what} cannot be watched, so later calls keep what this one saw; pass the value in as a Tensor"
-            for source, what in reads.unwatchable.items()
-        }
+        self.warnings = dict(reads.warnings)
         self._never = reads.unrepeatable if is_complete else "a debugger or profiler kept its code from being watched"
         self._guarded: list[Record] = []
         _forget_traced_caches(reads)
@@ -81,6 +81,7 @@ class Outcome:
                 self._settle(record)
         self._warn_of_large_contents()
         self.guards = Guards(self._guarded, self._never)
+        self.keys = _tensors_used_as_keys(records)
 
     def undo_writes(self) -> None:
         """Leave the places as they were: every call makes the writes once its run has succeeded, the first too."""
@@ -128,6 +129,10 @@ class Outcome:
         elif record.use is Use.TALLY:
             if any(map(is_traced, objects_in([now], self._reads.outer))):
                 raise self._carries(record)
+            self.warnings[record.source] = (
+                f"{place} changes only while the function is traced, since nothing in it reads the tally; "
+                "count outside it, or in a Tensor with sg.assign"
+            )
         else:
             if record.use > Use.WRITE:
                 self._check_not_carried(record, now)
@@ -171,6 +176,18 @@ def warn_once(messages: Mapping[Source, str], warned: set[Source]) -> None:
         if source not in warned:
             warned.add(source)
             warnings.warn_explicit(f"to_static: {message}", RuntimeWarning, source.file, source.line)
+
+
+def _tensors_used_as_keys(records: Collection[Record]) -> dict[int, Source]:
+    """By id, with the line that reads the dict or set. The Variable that stands for an argument would not find it."""
+    tables = [r for r in records if isinstance(r.place, Contents) and isinstance(r.place.holder, dict | set)]
+    found = {}
+    for table in tables:
+        for part in nests.flatten([*table.before] if table.use is Use.READ else [])[0]:
+            key = part() if isinstance(part, weakref.ref) else part
+            if type(key) is Tensor:
+                found[id(key)] = table.source
+    return found
 
 
 def _forget_traced_caches(reads: Reads) -> None:

@@ -6,21 +6,21 @@ that its bytecode could read. Debuggers and coverage tools use the trace functio
 
 from __future__ import annotations
 
-import dis
 import functools
 import gc
 import io
-import re
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from staticgraph.errors import Source
 from staticgraph.nn.layer import Layer, members_of
-from staticgraph.tracing.watch.places import is_users
+from staticgraph.tracing.watch.mentions import inner_code, mentions_of
+from staticgraph.tracing.watch.places import IMMUTABLE_TYPE, is_users
 from staticgraph.tracing.watch.reads import Reads, Use
 
+Handler = Callable[[types.FrameType], None]
 RUNTIME = "_sg_runtime"  # the free variable by which converted code is known
 
 # Ops and the machinery around them read no attribute of the user's objects.
@@ -31,8 +31,6 @@ _OWN_MUTED = ("staticgraph.tracing.watch.", "staticgraph.tracing.convert.source"
 _FOR_THE_USER = ("staticgraph.tracing.convert.runtime", "staticgraph.tracing.convert.builtins")
 _OUR_EXTRAS = ("torch", "jax", "onnx")
 _ELSEWHERE = ("concurrent", "multiprocessing", "subprocess", "socket", "sqlite3")
-_REFLECTIVE = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "__dict__", "__getattribute__",
-                         "__setattr__", "__reduce_ex__", "attrgetter", "globals"})  # fmt: skip
 _OUTSIDE = {
     "the clock": "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time process_time_ns "
     "thread_time localtime gmtime datetime.now datetime.utcnow datetime.today date.today",
@@ -46,50 +44,23 @@ _C_FUNCTIONS = frozenset({*_FILE_READERS, *(name.rpartition(".")[2] for name in 
 _SYSTEM_MODULES = ("time", "io", "_io", "posix", "nt", "builtins", "_thread", None)
 
 
-class Mentions(NamedTuple):
-    """What a code object names, each with the first line that does."""
-
-    globals: dict[str, tuple[Use, int]]
-    attributes: dict[str, tuple[Use, int]]
-    modules: list[str]
-    is_reflective: bool  # it may use attributes that it does not name
-
-
-@functools.lru_cache(4096)
-def mentions_of(code: types.CodeType) -> Mentions:
-    found = Mentions({}, {}, [], not _REFLECTIVE.isdisjoint(code.co_names))
-    takes_names = found.is_reflective or not {"format", "format_map", "methodcaller"}.isdisjoint(code.co_names)
-
-    def add(table: dict[str, tuple[Use, int]], name: str, use: Use, line: int) -> None:
-        if name not in table or table[name][0] < use:
-            table[name] = (use, line)
-
-    for op in dis.get_instructions(code):
-        line = (op.positions and op.positions.lineno) or code.co_firstlineno
-        use = Use.WRITE if op.opname.startswith(("STORE", "DELETE")) else Use.READ
-        if op.opname.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME")):
-            add(found.globals, op.argval, use, line)
-        elif op.opname == "IMPORT_NAME":
-            found.modules.append(op.argval)
-        elif op.opcode in dis.hasname and not op.opname.endswith("_NAME"):
-            add(found.attributes, op.argval, use, line)
-        elif op.opname == "LOAD_CONST" and (takes_names or _has_patterns(code)):
-            for text in op.argval if isinstance(op.argval, tuple) else [op.argval]:
-                for name in re.findall(r"\w+", text) if isinstance(text, str) else ():
-                    add(found.attributes, name, Use.READ, line)
-    return found._replace(is_reflective=found.is_reflective or _has_patterns(code))
-
-
-def _has_patterns(code: types.CodeType) -> bool:
-    return dis.opmap["MATCH_CLASS"] in code.co_code[::2]
-
-
 def module_of(frame: types.FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
 def source_of(frame: types.FrameType, line: int | None = None) -> Source:
     return Source(f"{frame.f_code.co_filename}:{line or frame.f_lineno}")
+
+
+def _module_of_owner(method: Any) -> str:
+    owner = type(method.__self__)
+    return owner.__module__ if owner.__flags__ & IMMUTABLE_TYPE else "builtins"
+
+
+@functools.cache
+def _may_read_anything(module: str) -> bool:
+    """Whether the C functions of this module may look into an object unseen."""
+    return module == "_pickle" or (is_users(module) and module.partition(".")[0] not in _OUR_EXTRAS)
 
 
 def users_frame(frame: types.FrameType | None, through: tuple[str, ...] = ()) -> types.FrameType | None:
@@ -101,20 +72,13 @@ def users_frame(frame: types.FrameType | None, through: tuple[str, ...] = ()) ->
     return frame
 
 
-def inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    for part in code.co_consts:
-        if isinstance(part, types.CodeType):
-            yield part
-            yield from inner_code(part)
-
-
 class Hook:
     """Watches this thread for the length of `watch`."""
 
-    def __init__(self, reads: Reads, on_engine_call: Callable[[types.FrameType], None]) -> None:
-        self.reads, self._on_engine_call = reads, on_engine_call
+    def __init__(self, reads: Reads, on_engine_call: Handler, on_unconverted_call: Handler) -> None:
+        self.reads, self._on_engine_call, self._on_unconverted_call = reads, on_engine_call, on_unconverted_call
         self.is_complete = False  # whether the hook ran, and stayed in place to the end
-        self._handlers: dict[Any, Callable[[types.FrameType], None]] = {}
+        self._handlers: dict[Any, Handler] = {}
         self._muted_by: Any = None  # the frame whose return, or whose call of `print`, is awaited
         self._inner: dict[int, types.CodeType] = {}  # code whose functions, and so whose cells, the trace may make
         self._followed: set[Any] = set()
@@ -154,11 +118,13 @@ class Hook:
                 self._muted_by = frame
             elif argument.__name__ in _C_FUNCTIONS:
                 self._see_builtin(frame, argument)
+            elif _may_read_anything(argument.__module__ or _module_of_owner(argument)) and users_frame(frame):
+                self.reads.note_everything()
 
-    def _handler_for(self, module: Any) -> Callable[[types.FrameType], None]:
+    def _handler_for(self, module: Any) -> Handler:
         package, _, rest = str(module).partition(".")
         if package in _MUTED or str(module).startswith(_OWN_MUTED):
-            handler: Callable[[types.FrameType], None] = self._mute
+            handler: Handler = self._mute
         elif package == "staticgraph":
             handler = self._on_engine_call if rest.partition(".")[0] in _ENGINE else self._see_layer_code
         elif package in _OUR_EXTRAS:
@@ -234,6 +200,7 @@ class Hook:
         self._see_constructor(frame)
         if RUNTIME not in code.co_freevars:
             self.look_ahead(frame)
+            self._on_unconverted_call(frame)
         if id(code) not in self._inner:
             self._inner.update((id(part), part) for part in inner_code(code))
 

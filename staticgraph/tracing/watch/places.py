@@ -194,10 +194,11 @@ class Memory(Place):
         return a[:2] == b[:2] and is_same(a[2], b[2])
 
 
-def c_base(item: Any) -> type:
-    """The nearest of its classes that is written in C, and so may keep state that is no attribute."""
-    kinds = type(item).__mro__
-    return next(kind for kind in kinds if kind.__flags__ & IMMUTABLE_TYPE or kind.__module__ == "pybind11_builtins")
+def c_base(kind: type) -> type:
+    """The nearest of its bases that is written in C, and so may keep state that is no attribute."""
+    return next(
+        base for base in kind.__mro__ if base.__flags__ & IMMUTABLE_TYPE or base.__module__ == "pybind11_builtins"
+    )
 
 
 def is_writable_buffer(item: Any) -> bool:
@@ -206,7 +207,7 @@ def is_writable_buffer(item: Any) -> bool:
         if item.flags.writeable:
             return True
         item = item.base
-    if isinstance(item, PLAIN) or c_base(item) is object:
+    if isinstance(item, PLAIN) or c_base(type(item)) is object:
         return False
     try:
         return not memoryview(item).readonly

@@ -73,7 +73,7 @@ class Reads:
         self.records: dict[Any, Record] = {}
         self.outer: dict[int, Any] = {}
         self.made: dict[int, Any] = {}  # instances whose `__init__` the trace ran
-        self.unwatchable: dict[Source, str] = {}
+        self.warnings: dict[Source, str] = {}
         self.unrepeatable: str | None = None  # what the trace did that no program can do again
         self.caches: list[Any] = []
         self.functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)  # by the id of their code
@@ -108,6 +108,8 @@ class Reads:
         elif record.use is Use.WRITE and not place.holds_same(place.read(), record.before):
             return MISSING  # overwritten, so what it held no longer matters
         record.is_certain |= is_certain
+        if use is Use.TALLY > record.use:
+            record.source = self.line or user_source()
         record.use = Use.READ if (record.use, use) == (Use.TALLY, Use.WRITE) else max(record.use, use)
         is_opaque = isinstance(place, Contents | Memory | Position) or (isinstance(place, Fact) and use is Use.PASS)
         if is_certain and not is_opaque:
@@ -145,6 +147,8 @@ class Reads:
         elif is_writable_buffer(item):
             elements = self.note(Memory(item, name), Use.READ)[2]
             self._reach_all(elements if isinstance(elements, tuple) else (), name)
+        elif isinstance(item, types.SimpleNamespace) and use is Use.READ:  # it is shown and compared in C, like a dict
+            self.reach(vars(item), Use.READ, name)
         elif has_position(item):
             self.note(Position(item, name), Use.READ)
 
@@ -182,7 +186,7 @@ class Reads:
             self.note(Fact(item, "__class__", functools.partial(type, item)), Use.READ)
         elif not isinstance(item, (*COLLECTIONS, tuple, frozenset, types.GeneratorType, types.FrameType)):
             self._reach_all(referents(item), name)
-        if is_users(c_base(item).__module__) and not callable(item) and not is_writable_buffer(item):
+        if is_users(c_base(type(item)).__module__) and not callable(item) and not is_writable_buffer(item):
             self.cannot_watch(f"what is in {name!r}, a {type(item).__name__},")
         for wrapped in _WRAPPED:
             if wrapped in (attributes_of(item) or ()) and not isinstance(item, types.FunctionType):
@@ -241,7 +245,8 @@ class Reads:
         if issubclass(type(holder), Value | Dim | RealDim) or id(holder) in self.made:
             return
         if self.is_outer(holder):
-            self.reach(holder, Use.TALLY if use is Use.TALLY else Use.READ)
+            if not isinstance(holder, types.SimpleNamespace) or name.startswith("__"):
+                self.reach(holder, Use.TALLY if use is Use.TALLY else Use.READ)
             if name in ("__getattribute__", "__getstate__", "__reduce_ex__"):
                 self.note_all_attributes(holder)
         self._note_attribute(holder, name, use)
@@ -325,13 +330,23 @@ class Reads:
             if isinstance(name, str) and not name.startswith(("__", "_abc_")):
                 self._note_attribute(item, name, Use.READ)
 
+    def note_everything(self) -> None:
+        """Log all the state of the instances that have been met, and of those that they hold."""
+        seen: set[int] = set()
+        while pending := [item for key, item in self.outer.items() if key not in seen]:
+            seen.update(map(id, pending))
+            for item in pending:
+                if not isinstance(item, Value | type | types.ModuleType | types.FunctionType):
+                    self.note_all_attributes(item)
+
     def note_size(self, item: Any) -> None:
         """Log how many attributes the object has, for code that may look for one that it lacks."""
         if self.is_outer(item) and (own := attributes_of(item)) is not None:
             self.note(Fact(own, "__dict__", own.__len__), Use.READ)
 
     def cannot_watch(self, what: str, source: Source | None = None) -> None:
-        self.unwatchable.setdefault(source or self.line or user_source(), what)
+        message = f"{what} cannot be watched, so later calls keep what this one saw; pass the value in as a Tensor"
+        self.warnings.setdefault(source or self.line or user_source(), message)
 
 
 def _has_attribute(item: Any, name: str) -> bool:

@@ -13,7 +13,7 @@ from staticgraph.eager.tensor import Tensor
 from staticgraph.ir.dims import Dim, RealDim
 from staticgraph.ir.value import Value
 from staticgraph.nn.layer import Layer
-from staticgraph.tracing.watch.hook import mentions_of
+from staticgraph.tracing.watch.mentions import mentions_of
 from staticgraph.tracing.watch.places import (
     COLLECTIONS,
     PLAIN,
