@@ -14,6 +14,7 @@ from staticgraph.errors import warn
 from staticgraph.executor.device import DeviceCopies
 from staticgraph.executor.native.target import why_unsupported
 from staticgraph.executor.profiling import Site, Timing
+from staticgraph.ir.extents import Sizes
 from staticgraph.ir.value import Spec
 from staticgraph.ops.registry import OpDef
 from staticgraph.passes.lower.step import Step
@@ -76,6 +77,20 @@ class Backend(Protocol):
 
     def compile_checking_nan(self, step: Step, lower: Lower, seconds: dict[str, float]) -> Runner:
         """As `compile`, for a runner that raises NonFiniteError. `nan.check.AlarmedRunner` serves any compiler."""
+
+
+class SizedRunner(Runner, Protocol):
+    @property
+    def own_bytes(self) -> int:
+        """About how much memory it holds that the runners for other sizes do not share."""
+
+
+@runtime_checkable
+class OpenBackend(Backend, Protocol):
+    """One that can also compile a step whose sizes are open, so that a new shape need not be planned."""
+
+    def compile_open(self, step: Step, seconds: dict[str, float]) -> Callable[[Sizes], SizedRunner]:
+        """As `compile`, for a step whose shapes hold extents. What it returns should be quick."""
 
 
 Lower = Callable[[Backend], Step]  # lowers the same run again, for any back end

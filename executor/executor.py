@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import logging
-import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
 from staticgraph.errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
-from staticgraph.executor.backend import BACKENDS, Backend, Settings, new_backend, runnable
-from staticgraph.executor.cache import DEFAULT_CACHE_BYTES, MAX_SELECTIONS, CacheInfo, LeastRecentlyUsed, plan_bytes
+from staticgraph.executor.backend import BACKENDS, Settings, new_backend, runnable
+from staticgraph.executor.cache import DEFAULT_CACHE_BYTES, MAX_SELECTIONS, CacheInfo, LeastRecentlyUsed
 from staticgraph.executor.limits import MAX_THREADS, default_threads
 from staticgraph.executor.locks import Guarded
 from staticgraph.executor.plan import Plan, PlanInfo
+from staticgraph.executor.planner import Planner, Shapes
 from staticgraph.executor.request import Request, program_to_run
 from staticgraph.executor.scope import Scope
 from staticgraph.hints import NoKeywords, hint_busy_class, refuse_keywords
-from staticgraph.ir.collector import without_collection
 from staticgraph.ir.flags import Flag, check_flags, checks_flags
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
@@ -113,19 +111,19 @@ class Executor(Guarded):
         """A new executor that compiles as this one does, but checks for no NaN."""
         other = Executor(self.backend)
         other._settings = self._settings
+        other.clear_cache()
         return other
 
     def cache_info(self) -> CacheInfo:
         """How many runs needed no new plan, how many did, and how many plans are kept."""
-        return CacheInfo(self._hits, self._misses, len(self._plans.entries))
+        return CacheInfo(self._hits, self._misses, len(self._planner))
 
     def clear_cache(self) -> None:
         """Forget every plan, and start the counts again."""
         with self.lock:
             self._requests: LeastRecentlyUsed[tuple[Any, ...], Request] = LeastRecentlyUsed(MAX_SELECTIONS)
-            self._plans: LeastRecentlyUsed[tuple[Request, Hashable], Plan] = LeastRecentlyUsed(self._cache_bytes)
+            self._planner = Planner(self.backend, self._settings, self.check_nan, self._cache_bytes)
             self._hits = self._misses = 0
-            self._backend: Backend | None = None  # made for the first plan
 
     def run(
         self,
@@ -165,14 +163,12 @@ class Executor(Guarded):
                         if self._misses == misses:  # it was counted as a hit
                             self._hits, self._misses = max(self._hits - 1, 0), self._misses + 1
                         reason = f"a loop ran {exceeded.needed} times, more than was planned for"
-                        plan = self._plan(request, shapes, reason)
-                        if use_program_cache:
-                            self._plans.put((request, shapes), plan, plan_bytes(plan.step))
+                        plan = self._plan(request, shapes, reason, use_program_cache)
         except OutOfMemoryError:  # one runaway loop must not make every later run ask for as much
             with self.lock:
                 request.shrink()
                 if plan.capacities != request.capacities:
-                    self._plans.drop((request, tuple([array.shape for array in arrays])))
+                    self._planner.cache.drop((request, tuple([array.shape for array in arrays])))
             raise
 
     def plan_info(
@@ -206,23 +202,21 @@ class Executor(Guarded):
             request = known or Request(program, feed, fetch_list, updates)
             arrays = request.feeds.read(feed.values())
             shapes = tuple([array.shape for array in arrays])
-            plan = self._plans.get((request, shapes))
-            if plan is not None:
+            plan = self._planner.cache.get((request, shapes))
+            if type(plan) is Plan:
                 self._hits += 1
                 return request, arrays, plan
             reason = self._why_missed(key, known, shapes) if use_cache else "the cache is off"
             try:
-                plan = self._plan(request, shapes, reason)
+                plan = self._plan(request, shapes, reason, use_cache)
             except OutOfMemoryError:
                 if not request.shrink():
                     raise
-                plan = self._plan(request, shapes, "the room kept for an earlier run's loops does not fit")
+                reason = "the room kept for an earlier run's loops does not fit"
+                plan = self._plan(request, shapes, reason, use_cache)
             self._misses += 1
-            if use_cache:
-                for evicted in self._requests.put(key, request):
-                    for stale in [other for other in self._plans.entries if other[0] is evicted]:
-                        self._plans.drop(stale)
-                self._plans.put((request, shapes), plan, plan_bytes(plan.step))
+            for evicted in self._requests.put(key, request) if use_cache else ():
+                self._planner.forget(evicted)
             return request, arrays, plan
 
     def _why_missed(self, key: tuple[Any, ...], known: Request | None, shapes: Any) -> str:
@@ -233,18 +227,9 @@ class Executor(Guarded):
             return "the program is not in the cache"
         return ", ".join(part for part, old, new in zip(_KEY_PARTS, earlier[-1][1:], key[1:]) if old != new)
 
-    @without_collection
-    def _plan(self, request: Request, shapes: Sequence[tuple[int, ...]], reason: str) -> Plan:
+    def _plan(self, request: Request, shapes: Shapes, reason: str, use_cache: bool) -> Plan:
         logger.info("planning a run: %s", reason)
-        backend = self._backend = self._backend or new_backend(self.backend, self._settings)
-        started = time.perf_counter()
-        step = request.lower(shapes, self._settings, backend)
-        seconds = {"lower": time.perf_counter() - started}
-        if self.check_nan:
-            runner = backend.compile_checking_nan(step, partial(request.lower, shapes, self._settings), seconds)
-        else:
-            runner = backend.compile(step, seconds)
-        return Plan(request.selection.program, step, request.feeds.variables, request.capacities, runner, seconds)
+        return self._planner.plan(request, shapes, use_cache)
 
 
 hint_busy_class(Executor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from staticgraph.errors import InvalidStateError, OutOfMemoryError
 from staticgraph.executor.arrays import aligned_empty
 from staticgraph.executor.backend import DeviceRunner, Runner
+from staticgraph.executor.cache import plan_bytes
 from staticgraph.executor.paging import page_out
 from staticgraph.executor.profiling import Site
 from staticgraph.executor.scope import Scope
@@ -43,6 +45,10 @@ def _new_array(slot: Variable, contents: np.ndarray | None) -> np.ndarray:
     return array
 
 
+class _Binding:
+    """The key under which a Scope keeps a step's state arrays."""
+
+
 class Plan:
     def __init__(
         self,
@@ -54,7 +60,8 @@ class Plan:
         compile_seconds: dict[str, float],
     ) -> None:
         self.program, self.step, self.runner, self.compile_seconds = program, step, runner, compile_seconds
-        self.capacities = capacities
+        self.capacities, self.bytes = capacities, plan_bytes(step)
+        self.binding = _Binding()
         self.device_runner = runner if isinstance(runner, DeviceRunner) else None
         names = [variable.name for variable in given]
         self.is_random = any(feed.name == SEED_FEED for feed in step.feeds)
@@ -62,6 +69,12 @@ class Plan:
         self.initialises = [
             slot.name for slot in step.writes if slot.has_generated_name and program.stream == "startup"
         ]
+
+    def with_runner(self, runner: Runner, own_bytes: int) -> Plan:
+        """The same step at other sizes."""
+        other = copy.copy(self)
+        other.runner, other.bytes = runner, own_bytes
+        return other
 
     @property
     def info(self) -> PlanInfo:
@@ -74,7 +87,7 @@ class Plan:
             salt = zlib.crc32(self.program.stream.encode()) << 31 | Seeds.rank()
             feeds.append(np.array([seed is not None, seed or 0, salt], "int64"))
         with scope.lock:
-            state = scope.bindings.get(self)
+            state = scope.bindings.get(self.binding)
             if state is None:
                 return self._bind_and_run(feeds, scope)
             if self.device_runner is not None:
@@ -108,7 +121,7 @@ class Plan:
         if staged:
             scope.install(staged)
         elif not self.initialises:
-            scope.bindings[self] = state
+            scope.bindings[self.binding] = state
         scope.owners.update(dict.fromkeys(self.initialises, self.program.family))
         if self.program.stream == "startup":
             page_out(op.attrs["value"] for op in step.block.ops if op.type == "constant")

@@ -12,7 +12,8 @@ from staticgraph.executor.backend import Backend, Settings
 from staticgraph.executor.feeds import Feeds
 from staticgraph.executor.inner_feeds import with_inner_feeds
 from staticgraph.ir.context import default_main_program
-from staticgraph.ir.dims import Atom
+from staticgraph.ir.dims import Atom, substitute
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.nests import flatten
 from staticgraph.ir.program import Program
@@ -32,7 +33,7 @@ def _bytes_per_trip(step: Step) -> Counter[int]:
     for op in (op for block in step.block.walk() for op in block.ops):
         if op.definition is SCAN and op.operands[0] is not None:
             rows = op.blocks[0].outputs[op.attrs["num_carry"] :]
-            found[op.attrs["length"]] += sum(row.size * row.dtype.itemsize for row in rows)
+            found[op.attrs["length"]] += sum(typical(row.size) * row.dtype.itemsize for row in rows)
     return found
 
 
@@ -69,10 +70,10 @@ class Request:
             self._reserve(atom, _FIRST_CAPACITY)
         self.first_capacities = self.capacities
 
-    def lower(self, shapes: Sequence[tuple[int, ...]], settings: Settings, backend: Backend) -> Step:
-        sizes = self.feeds.bind(shapes) | self.capacities
+    def lower(self, sizes: Mapping[Atom, int], settings: Settings, backend: Backend) -> Step:
+        shapes = {feed: substitute(feed.shape, sizes) for feed in self.feeds.variables}
         options = Options(backend.passes, backend.claims, settings.threads, settings.tuning)
-        return lower(self.selection, dict(zip(self.feeds.variables, shapes)), sizes, options)
+        return lower(self.selection, shapes, {**sizes, **self.capacities}, options)
 
     def grow(self, planned: Mapping[Atom, int], step: Step, exceeded: CapacityExceeded) -> None:
         """Make room for a loop that outran its capacity in a step that was planned with these.

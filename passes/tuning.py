@@ -36,6 +36,8 @@ class Tuning:
     >>> exe = sg.Executor(tuning=Tuning(min_work_per_thread=1))
     """
 
+    open_sizes: bool = True  # one plan for many sizes of the dynamic dims, and not one for each shape
+
     # The passes
     skipped_passes: tuple[str, ...] = ()  # by their names in the pipeline
     after_pass: Callable[[str, Program], object] | None = None  # sees "lower" and each later pass, with the step so far

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from staticgraph import ops
+from staticgraph.ir.extents import typical
 from staticgraph.ir.value import Value
 from staticgraph.ops.complex_numbers import COMPLEX, IMAG, REAL
 from staticgraph.ops.products import MATMUL
@@ -58,9 +59,9 @@ def matmul(a: Parts, b: Parts) -> Parts:
     """Four real products, unless they are so thin that one fused loop over the operands does better."""
     left, right = COMPLEX(*a), COMPLEX(*b)
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
-    if 0 < inner <= _THIN:
+    if type(inner) is int and 0 < inner <= _THIN:
         return parts_of(ops.add_n([left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner)]))
-    if rows <= _THIN and columns <= _THIN:
+    if typical(rows) <= _THIN and typical(columns) <= _THIN:
         return parts_of(product_as_sum(left, right))
     return _bilinear(_real_matmul, a, b)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from staticgraph.ir.dataflow import use_counts
 from staticgraph.ir.dtypes import float32, float64
+from staticgraph.ir.extents import generous
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.control_ops import SCAN, apply_scan, scan_parts, trace_scan_body
 from staticgraph.ops.elementwise import ADD
@@ -33,7 +34,7 @@ def _widened(op: Op, inputs: list[Variable]) -> list[Any] | None:
     if _is_long_scatter(op):
         wide = [as_value(operand, float64) for operand in inputs[:2]]
         return [as_value(SCATTER(*wide, *inputs[2:], **op.attrs), float32)]
-    if op.definition is not SCAN or (inputs[0] is None and op.attrs["length"] <= _MAX_FLOAT32_STEPS):
+    if op.definition is not SCAN or (inputs[0] is None and generous(op.attrs["length"]) <= _MAX_FLOAT32_STEPS):
         return None
     (old,), (steps, carry, xs, captured) = op.blocks, scan_parts(inputs, op.attrs)
     uses = use_counts(old)

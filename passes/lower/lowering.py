@@ -16,13 +16,14 @@ from staticgraph.errors import Error
 from staticgraph.ir import dims
 from staticgraph.ir.context import entering, using
 from staticgraph.ir.dtypes import int64
+from staticgraph.ir.extents import Extent, holds_extents
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ir.value import Spec, Value
 from staticgraph.ops.control_ops import present
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.expansion import expand
 from staticgraph.ops.inference import infer
-from staticgraph.ops.operands import as_value
+from staticgraph.ops.operands import DIM_VALUE, as_value
 from staticgraph.ops.random import THREEFRY
 from staticgraph.ops.registry import Kind, OpDef
 from staticgraph.ops.tracing import Replay
@@ -125,7 +126,8 @@ class Lowering(Replay):
             if definition.infer is not None:
                 infer(definition, operands, attrs)
             return expand(definition, operands, attrs, definition.value_body)
-        if definition.is_identity or definition.name in _RESOLVED:
+        is_open = definition is DIM_VALUE and isinstance(attrs["dim"], Extent)
+        if definition.is_identity or (definition.name in _RESOLVED and not is_open):
             infer(definition, operands, attrs)
             return [operands[0] if definition.is_identity else _RESOLVED[definition.name](self, *operands, **attrs)]
         outputs = self.record_primitive(definition, operands, attrs, blocks)
@@ -139,7 +141,9 @@ class Lowering(Replay):
 def _known_value(value: Variable, depth: int = _MAX_DECIDING_DEPTH) -> np.ndarray | None:
     """A few numbers that follow from sizes alone. The branch that they rule out need not make sense at these sizes."""
     op = value.op
-    if op is None or not depth or len(op.outputs) > 1 or value.size > dims.MAX_RANK or op.definition.compute is None:
+    if op is None or holds_extents([value.shape, *op.attrs.values()]):  # the branch is then chosen as it runs
+        return None
+    if not depth or len(op.outputs) > 1 or value.size > dims.MAX_RANK or op.definition.compute is None:
         return None
     if op.definition.kind is Kind.CALLBACK or len(op.operands) > dims.MAX_RANK:
         return None

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from staticgraph.ir.graph import Block, Variable
+from staticgraph.ir.extents import Sizes, holds_extents
+from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ir.program import Program
 from staticgraph.ir.value import Spec
 from staticgraph.ops.registry import OpDef
@@ -20,6 +21,18 @@ def random_state_name(program: Program) -> str:
     return f"grad/random/{program.stream}"
 
 
+def sized_op(op: Op, sizes: Sizes) -> Op:
+    """An op that has no blocks, as it is at these sizes. Unless that is the op itself, it stands in a new program."""
+    values = [*op.inputs, *op.outputs]
+    if not holds_extents([*op.attrs.values(), *(value.shape for value in values)]):
+        return op
+    block = Program().global_block()
+    operands = [None if x is None else block.add_argument(sizes(x.spec)) for x in op.operands]
+    new = Op(op.definition, operands, {name: sizes(value) for name, value in op.attrs.items()}, (), op.origin)
+    block.add_op(new, [sizes(y.spec) for y in op.outputs])
+    return new
+
+
 @dataclass(frozen=True)
 class Options:
     passes: Collection[str] = ()  # by their names in the pipeline
@@ -30,7 +43,7 @@ class Options:
 
 @dataclass(eq=False)
 class Step:
-    """Every shape is static, and every op is a primitive or a composite that the back end claimed.
+    """Every size is an int or an `Extent`, and every op is a primitive or a composite that the back end claimed.
 
     The block's outputs are the fetches, and then the new values of the `written` slots.
     """

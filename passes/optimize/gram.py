@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from staticgraph.ir.extents import holds_extents, typical
 from staticgraph.ir.value import Value
 from staticgraph.ops.products import MATMUL
 from staticgraph.ops.views import concat, slice_axis
@@ -13,7 +14,9 @@ _MIN_WORK = 1 << 24  # multiply-adds
 
 
 def is_large_gram_product(a: Value, b: Value) -> bool:
-    if a.ndim != 2 or a.shape[0] < _MIN_ROWS or a.shape[1] < _MIN_TERMS or a.size * a.shape[0] < _MIN_WORK:
+    if a.ndim != 2 or holds_extents(a.shape[0]):  # halves of an open size would multiply the plans
+        return False
+    if a.shape[0] < _MIN_ROWS or typical(a.shape[1]) < _MIN_TERMS or typical(a.size) * a.shape[0] < _MIN_WORK:
         return False
     return any((op := made_by(x, "transpose")) is not None and op.operands[0] is y for x, y in ((a, b), (b, a)))
 

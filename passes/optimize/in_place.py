@@ -13,6 +13,7 @@ import numpy as np
 from staticgraph.ir.context import using
 from staticgraph.ir.dataflow import position_of, use_counts
 from staticgraph.ir.dtypes import is_float
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.control_ops import COND, SCAN, WHILE_LOOP
 from staticgraph.ops.elementwise import ADD
@@ -75,7 +76,7 @@ class _Accumulation:
         if op.definition is not ADD or inputs[0].shape != inputs[1].shape or inputs[0] is inputs[1]:
             return None
         (output,) = op.outputs
-        if output.size < self.min_size or not is_float(output.dtype):
+        if typical(output.size) < self.min_size or not is_float(output.dtype):
             return None
         for total, term in (inputs, inputs[::-1]):
             if self.is_sparse(term) and (result := self.added(total, term)) is not None:
@@ -105,7 +106,7 @@ class _Accumulation:
         return op.operands[0] if rearranges(op) or is_widened else None
 
     def is_small(self, part: Variable, whole: Variable) -> bool:
-        return part.size <= max(1, whole.size * _MAX_TOUCHED_PART)
+        return typical(part.size) <= max(1, typical(whole.size) * _MAX_TOUCHED_PART)
 
     def starts_sparse(self, value: Variable) -> bool:
         op = value.op

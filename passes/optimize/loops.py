@@ -6,6 +6,7 @@ from collections import Counter
 
 from staticgraph.ir.context import using
 from staticgraph.ir.dataflow import use_counts
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.control_ops import SCAN, scan_parts, stack_in_scan
 from staticgraph.ops.elementwise import ADD
@@ -36,7 +37,7 @@ def _after_the_loop(op: Op, inputs: list[Variable]) -> list[Variable] | None:
         if found is None:
             continue
         product, a, b = found
-        if op.attrs["length"] * (a.size + b.size) <= _MAX_STACKED_PER_SUM * max(start.size, 1 << 16):
+        if typical(op.attrs["length"] * (a.size + b.size)) <= _MAX_STACKED_PER_SUM * max(typical(start.size), 1 << 16):
             with using(origin=product.origin):
                 whole = MATMUL(as_rows(_stacked(op, a)).mT, as_rows(_stacked(op, b)))
                 hoisted[op.outputs[place]] = whole if is_zeros(start) else ADD(start, whole)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.views import SLICE, UNSLICE
 from staticgraph.passes.rewriter.in_place import rewrite_in_place
@@ -40,7 +41,7 @@ def share_padding(block: Block) -> None:
 def _adds_margins(op: Op) -> bool:
     """Whether it pads a value with zeros that make up less than a third of the result."""
     is_padding = op.definition is UNSLICE and set(op.attrs["steps"]) == {1}
-    return is_padding and 3 * op.operands[0].size > 2 * op.outputs[0].size
+    return is_padding and 3 * typical(op.operands[0].size) > 2 * typical(op.outputs[0].size)
 
 
 def _minus(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeAlias
 
+from staticgraph.ir.extents import holds_extents
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ir.value import Value
 from staticgraph.ops.creation import zeros
@@ -24,7 +25,8 @@ _MAX_TERMS_DEEP = 4  # of sums, in the search for zeros
 
 def prune_transforms(outermost: Block) -> None:
     for block in list(outermost.walk()):
-        if any(op.definition in TRANSFORMS for op in block.ops):
+        has_transforms = any(op.definition in TRANSFORMS for op in block.ops)
+        if has_transforms and not holds_extents([y.shape for op in block.ops for y in op.outputs]):
             _prune(block)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph.errors import Error
 from staticgraph.ir.context import context, using
 from staticgraph.ir.dims import is_static
+from staticgraph.ir.extents import holds_extents
 from staticgraph.ir.graph import Variable
 from staticgraph.ops.inference import attrs_key, infer
 from staticgraph.ops.operands import CONSTANT, to_array
@@ -56,6 +57,8 @@ def _folded(definition: OpDef, operands: Sequence[Any], attrs: Mapping[str, Any]
         if operand is None or made_by(operand, "constant") is None:
             return None
     specs = infer(definition, operands, attrs)
+    if holds_extents([*specs, *attrs.values()]):
+        return None
     if not all(is_static(spec.shape) and math.prod(spec.shape) <= _MAX_CONSTANT_SIZE for spec in specs):
         return None
     try:

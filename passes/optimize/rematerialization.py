@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.registry import Kind
 from staticgraph.passes.tuning import Tuning
@@ -70,12 +71,12 @@ def _roots(ops: Iterable[Op], least_bytes: int) -> Roots:
     depths: dict[Variable, int] = defaultdict(int)
     for op in ops:
         for output in op.outputs if op.origin.role == "forward" else ():
-            if output.size * output.dtype.itemsize < least_bytes and roots.keys().isdisjoint(op.inputs):
+            if typical(output.size) * output.dtype.itemsize < least_bytes and roots.keys().isdisjoint(op.inputs):
                 continue
-            large = [operand for operand in op.inputs if operand.size * _SMALL > output.size]
+            large = [operand for operand in op.inputs if typical(operand.size) * _SMALL > typical(output.size)]
             sources = frozenset[Variable]().union(*(roots.setdefault(x, frozenset([x])) for x in large))
             depth = max((depths[x] for x in large), default=0) + (_COSTLY_DEPTH if op.definition.is_costly else 1)
-            is_spread = len(sources) == 1 or 0 < sum(source.size for source in sources) <= output.size
+            is_spread = len(sources) == 1 or 0 < sum(typical(source.size) for source in sources) <= typical(output.size)
             if _is_cheap(op) and is_spread and depth <= _MAX_DEPTH:
                 roots[output], depths[output] = sources, depth
             else:
@@ -88,7 +89,9 @@ def _is_cheap(op: Op) -> bool:
     if definition.kind is Kind.POINTWISE:
         readers = sum(user.origin.role == "backward" for user in op.outputs[0].users) if definition.is_costly else 0
         return len(op.outputs) == 1 and not definition.may_fail and readers <= _MAX_COSTLY_READERS
-    is_widening = definition.kind is Kind.INDEXING and all(x.size < op.outputs[0].size for x in op.inputs)
+    is_widening = definition.kind is Kind.INDEXING and all(
+        typical(x.size) < typical(op.outputs[0].size) for x in op.inputs
+    )
     return is_widening or definition.kind is Kind.VIEW
 
 

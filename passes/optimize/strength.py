@@ -68,7 +68,7 @@ def _matmul(a: Value, b: Value) -> Value | None:
     if is_large_gram_product(a, b):
         return gram_product(a)
     rows = unbroadcast(a)
-    if a.shape[-2] > 1 and rows is not a and (rows.ndim < 2 or rows.shape[-2] == 1):  # every row is the same
+    if a.shape[-2] not in (0, 1) and rows is not a and (rows.ndim < 2 or rows.shape[-2] == 1):  # every row is the same
         return spread(MATMUL(spread(rows, (*a.shape[:-2], 1, inner)), b), shape)
     return product_as_sum(a, b) if shape[-1] == 1 else None
 

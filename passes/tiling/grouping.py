@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import heapq
-import math
 from collections import defaultdict
 
+from staticgraph.ir.extents import common_divisor, typical
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.axes import SUMMED, Split, splits
 from staticgraph.ops.elementwise import ADD
@@ -40,9 +40,9 @@ class RowGroup:
             self.drop_outer_reshapes()
 
     def admit(self, op: Op, split: Split) -> bool:
-        units = math.gcd(self.units, *_cut_sizes(op, split))
-        self.lacked_units |= 1 < units < self.min_units
-        if units < self.min_units or op in self.graph.taken:
+        units = common_divisor(self.units, *_cut_sizes(op, split))
+        self.lacked_units |= 1 < typical(units) < self.min_units
+        if typical(units) < self.min_units or op in self.graph.taken:
             return False
         self.units, self.splits[op] = units, split
         self.axes.update(zip(op.outputs, split.outputs))
@@ -113,7 +113,7 @@ class RowGroup:
             if is_first or not any(reader in self.splits for reader in self.graph.readers[output]):
                 del self.splits[op], self.axes[output]
                 self.later.update([] if is_first else [op])
-        self.units = math.gcd(*(size for op, split in self.splits.items() for size in _cut_sizes(op, split)))
+        self.units = common_divisor(*(size for op, split in self.splits.items() for size in _cut_sizes(op, split)))
 
     def is_output(self, value: Variable) -> bool:
         return value in self.graph.results or any(reader not in self.splits for reader in self.graph.readers[value])
@@ -126,7 +126,7 @@ def _cut_sizes(op: Op, split: Split) -> list[int]:
 
 def is_widening_view(op: Op) -> bool:
     """Whether it is a view that is no smaller than its operand, so that the operand is the one to keep."""
-    return op.definition.kind is Kind.VIEW and op.outputs[0].size >= op.operands[0].size
+    return op.definition.kind is Kind.VIEW and typical(op.outputs[0].size) >= typical(op.operands[0].size)
 
 
 def viewed(value: Variable) -> Variable:

@@ -12,6 +12,7 @@ from typing import Any
 
 from staticgraph.ir.context import entering, using
 from staticgraph.ir.dtypes import float32, float64
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ir.value import Spec
 from staticgraph.ops.apply import apply
@@ -23,8 +24,7 @@ from staticgraph.ops.registry import Kind
 from staticgraph.ops.views import TRANSPOSE, replaced, slice_axis, with_shape
 from staticgraph.passes.lower.step import Options, Step
 from staticgraph.passes.tiling.grouping import Graph, RowGroup, is_widening_view, viewed
-from staticgraph.passes.tiling.shares import Shares
-from staticgraph.passes.tiling.sizing import Cut, best_cut, share_tiles
+from staticgraph.passes.tiling.sizing import Cut, Tiling, best_cut, tiling
 from staticgraph.passes.tiling.tiles import TILES
 
 _MAX_FLOAT32_TILES = 64  # in one running sum
@@ -84,9 +84,7 @@ def _replace(block: Block, group: RowGroup, cut: Cut, seed: Op, options: Options
     block.set_ops([op for op in graph.ops if op not in group.splits and op not in after])
     start = len(block.ops)
     with entering(block.program, origin=seed.origin, reads_latest=False):
-        results = _record_tiles(
-            block, group, ops, outputs, -(-group.units // cut.tiles), share_tiles(group, cut, options)
-        )
+        results = _record_tiles(block, group, ops, outputs, tiling(group, cut, options))
     graph.taken.update(block.ops[start:])
     end = len(block.ops)
     block.set_ops([op for op in graph.ops if op in after], end)
@@ -97,17 +95,15 @@ def _to_front(rank: int, axis: int) -> tuple[int, ...]:
     return (axis, *range(axis), *range(axis + 1, rank))
 
 
-def _record_tiles(
-    block: Block, group: RowGroup, ops: list[Op], outputs: list[Variable], size: int, shares: Shares
-) -> list[Any]:
-    """The outputs, from tiles of `size` units and perhaps a shorter last one."""
-    units, (count, rest) = group.units, divmod(group.units, size)
+def _record_tiles(block: Block, group: RowGroup, ops: list[Op], outputs: list[Variable], plan: Tiling) -> list[Any]:
+    """The outputs, from whole tiles and perhaps a shorter last one."""
+    units, (size, count, rest, shares) = group.units, plan
     pairs = (pair for op in ops for pair in zip(op.operands, group.splits[op].operands))
     reads = dict.fromkeys((x, axis) for x, axis in pairs if x is not None and x not in group.axes)
     cut, whole = [(x, a) for x, a in reads if a is not None], [(x, a) for x, a in reads if a is None]
     num_ys = sum(group.axes[y] != SUMMED for y in outputs)
     bodies = [_body(block, group, ops, [*cut, *whole], outputs, part) for part in (size, rest) if part]
-    for body in bodies if count > _MAX_FLOAT32_TILES * len(shares) else ():
+    for body in bodies if typical(count) > _MAX_FLOAT32_TILES * len(shares) else ():
         with entering(block.program, block=body, origin=ops[0].origin):
             body.outputs[num_ys:] = [_widened(total) for total in body.outputs[num_ys:]]
     stacked, last = [], []

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from staticgraph.ir.extents import Extent, chosen, typical
 from staticgraph.ir.graph import Op, Variable
 from staticgraph.ops.axes import SUMMED
 from staticgraph.ops.control_ops import SCAN
@@ -19,6 +20,7 @@ _TILE_BYTES = 1 << 20  # of activations, so that those alive together fit a seco
 _SCAN_ROWS = 48
 _SHORT_TILE_COST = 0.05  # of time that is worth losing in each step, to have only one body to compile
 _MAX_SEARCH = 64  # counts of tiles to try on each side of the best
+_OPEN_TILES_PER_SPARE = 4  # that a share typically has; at the smallest sizes its tiles are then still large enough
 _MIN_FLOPS = 2_000_000
 _FLOPS_PER_SPARE_BYTE = 400  # a spare piece has sums of its own, which must cost about a hundredth of a share
 
@@ -30,7 +32,11 @@ _BENEFIT_OF_THE_DOUBT = 1.5  # the guess leaves out the pointwise work, which ti
 
 
 def _bytes(value: Variable) -> int:
-    return value.size * value.dtype.itemsize
+    return typical(value.size) * value.dtype.itemsize
+
+
+def _flops(op: Op) -> int:
+    return typical(flops(op))
 
 
 def _kept_sums(group: RowGroup) -> list[Variable]:
@@ -41,47 +47,52 @@ class Cut(NamedTuple):
     tiles: int
     threads: int
     relative_time: float  # a guess, against leaving the ops whole
+    best_size: float  # of a tile, in units, for the caches
 
 
 def best_cut(group: RowGroup, options: Options) -> Cut | None:
     """How the group is best tiled, or None if its ops are better left whole."""
-    threads, units = options.threads, group.units
+    threads, units = options.threads, typical(group.units)
     if options.tuning.always_tiles:
         size = -(-units // min(units, threads + units % 11))
         count = -(-units // size)
-        return Cut(count, min(threads, count), 0) if count > 1 else None
+        return Cut(count, min(threads, count), 0, size) if count > 1 else None
     wanted, most, swept_bytes = _demands(group)
     if most < min(threads, 2):
         return None
     # Beyond `most`, threads spend more on the weights than on their rows, but so would those of a whole product.
-    count, used = tile_count(wanted, units, min(threads, _MOST_EXCESS * most, units))
-    work = sum(flops(op) for op in group.splits if op.definition.kind is Kind.PRODUCT or op.definition is SCAN)
+    count, used = tile_count(min(math.ceil(wanted), most), units, min(threads, _MOST_EXCESS * most, units))
+    work = sum(_flops(op) for op in group.splits if op.definition.kind is Kind.PRODUCT or op.definition is SCAN)
     tiled = work * busiest_rows(count, units, used) / units + _FLOPS_PER_BYTE * swept_bytes + _fork_flops(used)
     relative_time = tiled / _time_when_whole(group.splits, threads)
     is_worthwhile = threads <= most or relative_time < _BENEFIT_OF_THE_DOUBT
-    return Cut(count, used, relative_time) if count > 1 and is_worthwhile else None
+    return Cut(count, used, relative_time, units / wanted) if count > 1 and is_worthwhile else None
 
 
-def _demands(group: RowGroup) -> tuple[int, int, int]:
+def _demands(group: RowGroup) -> tuple[float, int, int]:
     """How many tiles suit the caches, the most that are cheap, and the bytes of weights and sums that each sweeps."""
     rows: dict[Variable, None] = {}
     shared = dict.fromkeys(_kept_sums(group))
-    products = work = 0
+    units, products, work = typical(group.units), 0, 0
     for op, split in group.splits.items():
         if op.definition is SCAN:
-            work = flops(op)
+            work = _flops(op)
             weights = sum(_bytes(x) for x, axis in zip(op.operands, split.operands) if x is not None and axis is None)
             if work >= _MIN_FLOPS and weights <= _TILE_BYTES:
-                return group.units // _SCAN_ROWS, group.units // 2, weights + sum(map(_bytes, _kept_sums(group)))
+                return (
+                    units // _SCAN_ROWS or units / _SCAN_ROWS,
+                    units // 2,
+                    weights + sum(map(_bytes, _kept_sums(group))),
+                )
         elif op.definition.kind is Kind.PRODUCT:
-            products, work = products + 1, work + flops(op)
+            products, work = products + 1, work + _flops(op)
             for value, axis in zip([*op.operands, *op.outputs], [*split.operands, *split.outputs]):
                 if axis != SUMMED:
                     (shared if axis is None else rows)[viewed(value)] = None
     row_bytes, shared_bytes = sum(map(_bytes, rows)), 1 + sum(map(_bytes, shared))
     # Every tile goes through all the weights and sums, which should not outweigh its own rows.
-    most = min(row_bytes // shared_bytes, group.units) if products > 1 and work >= _MIN_FLOPS else 0
-    return min(-(-row_bytes // _TILE_BYTES), most), most, shared_bytes
+    most = min(row_bytes // shared_bytes, units) if products > 1 and work >= _MIN_FLOPS else 0
+    return row_bytes / max(_TILE_BYTES, shared_bytes), most, shared_bytes
 
 
 def _fork_flops(threads: int) -> int:
@@ -93,11 +104,11 @@ def _time_when_whole(ops: Iterable[Op], threads: int) -> float:
     total = 1.0
     for op in ops:
         if op.definition is SCAN:
-            total += op.attrs["length"] * _time_when_whole(op.blocks[0].ops, threads)
+            total += typical(op.attrs["length"]) * _time_when_whole(op.blocks[0].ops, threads)
         elif op.definition.kind is Kind.PRODUCT:
-            used = max(1, min(threads, flops(op) // (2 * _FORK_FLOPS)))
+            used = max(1, min(threads, _flops(op) // (2 * _FORK_FLOPS)))
             moved = sum(_bytes(viewed(value)) for value in [*op.operands, *op.outputs]) / math.sqrt(used)
-            total += flops(op) / used + _FLOPS_PER_BYTE * moved + 2 * _fork_flops(used)
+            total += _flops(op) / used + _FLOPS_PER_BYTE * moved + 2 * _fork_flops(used)
     return total
 
 
@@ -129,7 +140,34 @@ def _count_near(wanted: int, units: int, threads: int) -> int:
     return -(-units // min(sorted({-(-units // n) for n in near}), key=cost, default=1))
 
 
-def share_tiles(group: RowGroup, cut: Cut, options: Options) -> Shares:
-    sum_bytes, work = sum(map(_bytes, _kept_sums(group))), sum(map(flops, group.splits)) // cut.threads
+class Tiling(NamedTuple):
+    size: int  # of a whole tile, in units
+    whole_tiles: int
+    rest: int  # the size of one more tile, or 0
+    shares: Shares
+
+
+def tiling(group: RowGroup, cut: Cut, options: Options) -> Tiling:
+    sum_bytes, work = sum(map(_bytes, _kept_sums(group))), sum(map(_flops, group.splits)) // cut.threads
     spares = MAX_SPARES if options.tuning.always_tiles else work // (_FLOPS_PER_SPARE_BYTE * (sum_bytes + 1))
-    return partition(cut.tiles, min(cut.threads, cut.tiles), spares)
+    threads = min(cut.threads, cut.tiles)
+    if isinstance(group.units, Extent):
+        return _open_tiling(group.units, cut, threads, spares)
+    size = -(-group.units // cut.tiles)
+    return Tiling(size, *divmod(group.units, size), partition(cut.tiles, threads, spares))
+
+
+def _open_tiling(units: int, cut: Cut, threads: int, spares: int) -> Tiling:
+    """The pieces and the two bodies are fixed, so at every size each must have a tile."""
+    spares = min(spares, MAX_SPARES, cut.tiles // (threads * _OPEN_TILES_PER_SPARE)) if threads > 1 else 0
+    while units < threads * (1 + spares):
+        threads, spares = (threads, 0) if spares else (threads // 2, 0)
+    size = chosen(_tile_size, units, cut.best_size, threads, max(2, threads * (1 + spares)))
+    count = (units - 1) // size
+    return Tiling(size, count, units - count * size, partition(count + 1, threads, spares))
+
+
+def _tile_size(units: int, best: float, threads: int, least_tiles: int) -> int:
+    tiles = max(least_tiles, threads * (math.ceil(units / best) // threads))
+    size = -(-units // tiles)
+    return size if size * (least_tiles - 1) < units else units // least_tiles

@@ -195,6 +195,11 @@ def is_size(value: Any) -> bool:
     return isinstance(value, int | np.integer | Symbolic)
 
 
+def is_plain_size(value: Any) -> bool:
+    """Whether it may stand in an attr."""
+    return type(value) is int or isinstance(value, Symbolic)
+
+
 def _terms(size: Any) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Dim) else (((), int(size)),)
 
@@ -288,7 +293,9 @@ def slice_region(start: Size | None, stop: Size | None, step: int, size: Size) -
 
 
 def may_equal(a: Size, b: Size) -> bool:
-    return a == b or isinstance(a, Dim) or isinstance(b, Dim)
+    if a == b or isinstance(a, Dim) or isinstance(b, Dim):
+        return True
+    return a <= b <= a and int(a - b) == 0  # open sizes that only happen to be equal have to be fixed
 
 
 def shapes_may_equal(a: Shape, b: Shape) -> bool:
@@ -300,11 +307,11 @@ def is_static(shape: Shape) -> bool:
 
 
 def _broadcast(*sizes: Size) -> Size:
-    fixed = {size for size in sizes if not isinstance(size, Dim) and size != 1}
+    fixed = dict.fromkeys(size for size in sizes if not isinstance(size, Dim) and size != 1)
     if len(fixed) > 1:
-        raise InvalidValueError(f"the sizes {sorted(fixed)} do not broadcast")
+        raise InvalidValueError(f"the sizes {sorted(map(int, fixed))} do not broadcast")
     if fixed:
-        return fixed.pop()
+        return next(iter(fixed))
     parts: set[Dim] = set()
     for size in sizes:
         if isinstance(size, Dim):

@@ -28,6 +28,7 @@ T = TypeVar("T")
 Monomial = tuple[int, ...]  # numbers of unknowns, highest first
 Terms = tuple[tuple[Monomial, int], ...]  # the leading one first
 
+SPREAD = 4  # how many times its typical value an open size may well be
 _INTEGERS = (int, np.integer)
 
 
@@ -54,7 +55,7 @@ class Family:
     def __init__(self, names: Sequence[str], values: Sequence[int], typical_values: Sequence[int]) -> None:
         self.unknowns = [Unknown(name) for name in names]
         self.guards: dict[Extent, None] = {}  # each must be at least 0
-        self.is_sealed = False  # once the guards have been handed over
+        self.is_sealed = False
         self.actual, self.typical = Sizes(self, values), Sizes(self, typical_values)
         self.results: dict[tuple[Any, ...], Any] = {}  # of arithmetic
         self._interned: dict[Terms, Extent] = {}
@@ -78,6 +79,12 @@ class Family:
             self._numbers[unknown] = len(self.unknowns)
             self.unknowns.append(unknown)
         return self.polynomial([((self._numbers[unknown],), 1)])
+
+    def seal(self) -> list[Extent]:
+        """The guards. From now on a comparison that they do not settle raises."""
+        self.is_sealed = True
+        self.results.clear()
+        return list(self.guards)
 
     def symbols_of(self, size: Extent) -> frozenset[int]:
         found: set[int] = set()
@@ -163,12 +170,15 @@ class Extent(Symbolic):
         if not _is_whole(other):
             self._refuse()
         exact = self._remembered(_quotient, other)
-        return self.family.call(operator.floordiv, (self, other), False) if exact is None else exact
+        return self._rounded_quotient(self, other) if exact is None else exact
 
     def __rfloordiv__(self, other: Any) -> Any:
         if not _is_whole(other):
             self._refuse()
-        return self.family.call(operator.floordiv, (other, self), False) if other else 0
+        return self._rounded_quotient(other, self) if other else 0
+
+    def _rounded_quotient(self, a: Any, b: Any) -> Any:
+        return self.family.call(operator.floordiv, (a, b), any(size._is_choice for size in extents_in((a, b))))
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
@@ -227,7 +237,7 @@ class Extent(Symbolic):
     def __bool__(self) -> bool:  # type: ignore[override]
         return self != 0
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise NeedsFixedSize(self)
 
     __int__ = __float__ = __index__ = __round__ = __array__ = _refuse
@@ -270,6 +280,11 @@ def _quotient(family: Family, a: Terms, b: Terms) -> Any:
 def typical(size: int) -> int:
     """What to tune for: the size's value in the middle of its family. It is no bound."""
     return max(size.family.typical(size), 1) if isinstance(size, Extent) else size
+
+
+def generous(size: int) -> int:
+    """What to plan for where erring low costs digits: about the most that the size is in its family."""
+    return typical(size) * SPREAD if isinstance(size, Extent) else size
 
 
 def divides(divisor: int, size: int) -> bool:
@@ -321,6 +336,10 @@ def extents_in(item: object) -> Iterator[Extent]:
         yield from extents_in(list(vars(item).values()))
 
 
+def holds_extents(item: object) -> bool:
+    return next(extents_in(item), None) is not None
+
+
 def replace_extents(item: Any, replacement: Callable[[Any], Any]) -> Any:
     """A copy of the item with another value for each of `extents_in(item)`."""
     kind = type(item)
@@ -329,7 +348,7 @@ def replace_extents(item: Any, replacement: Callable[[Any], Any]) -> Any:
     if isinstance(item, tuple | list):
         parts = [part if type(part) is int else replace_extents(part, replacement) for part in item]
         return kind(parts) if kind is tuple or kind is list else kind(*parts)
-    if _is_record(item) and any(True for _ in extents_in(item)):
+    if _is_record(item) and holds_extents(item):
         item = copy.copy(item)
         vars(item).update({name: replace_extents(value, replacement) for name, value in vars(item).items()})
     return item
@@ -357,3 +376,6 @@ class Formulas:
         if self.narrow is not None and sum(map(operator.mul, self.bounds, map(abs, values))) < 2**63:
             return self.narrow @ np.array(values, np.int64)
         return self.factors @ np.array(values, object)
+
+
+NO_SIZES = Family((), (), ()).actual  # for a step that has none open

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.dims import Dim, Shape, Size, as_shape, as_size, is_size, is_static, maximum
+from staticgraph.ir.dims import Shape, Size, as_shape, as_size, is_size, is_static, maximum
 from staticgraph.ir.dtypes import as_dtype, dtype_or_default, float64, get_default_dtype, int64, is_integer
 from staticgraph.ir.value import DTypeLike, ShapeLike, SizeLike, Spec, Value, ValueLike
 from staticgraph.ops.apply import public
@@ -99,7 +99,7 @@ def arange(
     expect(as_real(step, "the step") != 0, "a step that is not 0", step)
     natural: np.dtype
     if all(map(is_size, (first, end, step))):
-        first, end = (bound if isinstance(bound, Dim) else int(bound) for bound in (first, end))
+        first, end = (as_size(bound) for bound in (first, end))
         values, natural = IOTA(size=maximum(-((first - end) // int(step)), 0)), int64
     else:
         first, end, step = (as_real(number, "a bound") for number in (first, end, step))

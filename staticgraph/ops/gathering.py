@@ -21,6 +21,7 @@ from staticgraph.ir.dims import (
     shapes_may_equal,
 )
 from staticgraph.ir.dtypes import ANY, BOOL, INT, NUMBER, REAL, float32, float64, int64
+from staticgraph.ir.extents import generous, typical
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec, Value
 from staticgraph.ops.axes import WHOLE, AxisRule, Split, aligned, long_axes, over_leading_axes
@@ -122,7 +123,7 @@ def _infer_scatter(x: Spec, value: Spec, *indices: Spec, accumulate: bool) -> Sp
 
 def adds_many_terms(x: Value | np.ndarray, value: Value | np.ndarray) -> bool:
     """Whether a scatter adds so many terms to the average element that float32 would lose digits."""
-    return x.dtype == float32 and dims.is_static(x.shape + value.shape) and value.size > 256 * x.size
+    return x.dtype == float32 and dims.is_static(x.shape + value.shape) and generous(value.size) > 256 * typical(x.size)
 
 
 def _compute_scatter(x: np.ndarray, value: np.ndarray, *indices: np.ndarray, accumulate: bool) -> np.ndarray:
@@ -144,7 +145,7 @@ def _LAST_WRITES(*indices: Value, sizes: Shape) -> Value:
     count, places = math.prod(shape), math.prod(sizes)
     if count == 1:
         return full(shape, True)
-    if not is_static((count, places)) or not 0 < count * _PLACES_PER_SORTED_INDEX < places:
+    if not is_static((count, places)) or not 0 < typical(count) * _PLACES_PER_SORTED_INDEX < typical(places):
         order = with_shape(IOTA(size=count), shape)
         return GATHER(SCATTER(full(sizes, -1), order, *indices, accumulate=False), *indices) == order
     flat = as_value(0, int64)

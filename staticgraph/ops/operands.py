@@ -12,7 +12,7 @@ import numpy as np
 import staticgraph as sg
 from staticgraph.errors import InvalidAxisError, InvalidTypeError, InvalidValueError, TooLargeError, warn
 from staticgraph.ir.context import context
-from staticgraph.ir.dims import RealDim, Symbolic
+from staticgraph.ir.dims import RealDim, Symbolic, is_plain_size
 from staticgraph.ir.dtypes import (
     DTYPES,
     REAL,
@@ -63,7 +63,7 @@ def _infer_constant(value: np.ndarray) -> Spec:
 
 
 def _infer_dim_value(dim: Any) -> Spec:
-    expect(type(dim) is int or isinstance(dim, Symbolic), "a size", dim)
+    expect(is_plain_size(dim), "a size", dim)
     return Spec((), int64)
 
 

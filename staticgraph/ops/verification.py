@@ -15,6 +15,7 @@ from staticgraph.errors import Error, InvalidValueError
 from staticgraph.ir import dims
 from staticgraph.ir.dims import Dim, shapes_may_equal
 from staticgraph.ir.dtypes import DTYPES
+from staticgraph.ir.extents import Extent
 from staticgraph.ir.graph import Block, Op, Variable, allowance
 from staticgraph.ir.value import Spec
 from staticgraph.ops.inference import infer
@@ -44,7 +45,7 @@ def is_plain(item: Any) -> bool:
         return all(is_plain(n) and all(is_plain(atom.arguments) for atom in atoms) for atoms, n in item.terms)
     if isinstance(item, np.ndarray | np.dtype | np.generic):
         return (item if isinstance(item, np.dtype) else item.dtype) in DTYPES
-    return item is None or isinstance(item, float | str)
+    return item is None or isinstance(item, float | str | Extent)
 
 
 def _fail(op: Op, problem: str) -> NoReturn:

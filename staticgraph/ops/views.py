@@ -228,7 +228,7 @@ def sum_to(x: Value, shape: Shape) -> Value:
 
 
 def _check_region(whole: Shape, starts: Shape, steps: tuple[int, ...], sizes: Shape) -> None:
-    is_typed = type(starts) is type(steps) is tuple and all(type(start) in (int, Dim) for start in starts)
+    is_typed = type(starts) is type(steps) is tuple and all(map(dims.is_plain_size, starts))
     expect(is_typed and all(type(step) is int and step for step in steps), "starts and nonzero steps", starts, steps)
     expect(
         len(whole) == len(starts) == len(steps) == len(sizes), f"a start, step and size for {len(whole)} axes", starts

@@ -20,6 +20,7 @@ from staticgraph.executor.native.codegen.llvm import Function
 from staticgraph.executor.native.sanitizer import hooks
 from staticgraph.executor.native.target import Target
 from staticgraph.executor.system import SYSTEM, at_fork
+from staticgraph.ir.extents import NeedsFixedSize, extents_in
 
 Generator = Callable[..., Function]
 Description = tuple[Hashable, ...]
@@ -85,6 +86,8 @@ def load_all(generate: Generator, target: Target, descriptions: Sequence[Descrip
     with _lock:
         codes = {each: code for each in descriptions if (code := _loaded.get((generate, target, each)))}
         if missing := [each for each in dict.fromkeys(descriptions) if each not in codes]:
+            for size in extents_in(missing):
+                raise NeedsFixedSize(size)
             started = time.perf_counter()
             for description, image in _images(generate, target, missing, threads).items():
                 code = codes[description] = _loaded[generate, target, description] = _link(image)

@@ -11,6 +11,7 @@ from staticgraph.executor.native.graph.fusion import Access, Group
 from staticgraph.executor.native.graph.layout import Layout, compose, identity, sizes_between, strides_along
 from staticgraph.executor.native.graph.loop_ir import Kernel, Store, Value
 from staticgraph.executor.native.graph.nodes import Gather, Guard, Literal, Node, Pointer, Pointwise, Scatter
+from staticgraph.ir.extents import divides
 
 
 class Loop(NamedTuple):
@@ -28,8 +29,9 @@ class _Builder:
             self.sizes, self.outer = [group.size // group.columns, group.columns], 2
         else:
             inner = group.inner or 1
-            outer = sizes_between((cut // inner for cut in group.cuts if cut > inner), group.size // inner) or [1]
-            self.sizes = outer + sizes_between((cut for cut in group.cuts if cut < inner), inner)
+            within = {cut for cut in group.cuts if divides(cut, inner)}
+            outer = sizes_between((cut // inner for cut in group.cuts - within), group.size // inner) or [1]
+            self.sizes = outer + sizes_between(within, inner)
             self.outer = len(outer)
         self.values: list[Value] = []
         self.numbers: dict[Access, int] = {}

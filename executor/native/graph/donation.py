@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from staticgraph.executor.native.graph.layout import covers_once
 from staticgraph.executor.native.graph.nodes import Node, View
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Block, Variable
 
 if TYPE_CHECKING:
@@ -37,11 +38,16 @@ class Donor:
         region, (node, layout) = self.region, operands[index]
         is_temporary = node.op == "assemble" and not node.buffer.is_claimed and not node.buffer.is_placed
         is_free = is_temporary or node.buffer in region.overwritten
-        if not is_free or node.size < max(2, region.tuning.min_in_place_size) or not covers_once(layout, node.size):
+        if (
+            not is_free
+            or typical(node.size) < max(2, region.tuning.min_in_place_size)
+            or not covers_once(layout, node.size)
+        ):
             return None
         later = [variable for variable in self.aliases[node] if self.last_use.get(variable, -1) > self.position]
         beside = [i for i, view in enumerate(operands) if i != index and view is not None and view.node is node]
-        if 2 * (sum(variable.size for variable in later) + sum(operands[i].layout.size for i in beside)) > node.size:
+        copied = sum(variable.size for variable in later) + sum(operands[i].layout.size for i in beside)
+        if 2 * typical(copied) > typical(node.size):
             return None
         for variable in later:
             self.views[variable] = region.copy(self.views[variable])

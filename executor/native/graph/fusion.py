@@ -22,6 +22,7 @@ from staticgraph.executor.native.graph.layout import (
 from staticgraph.executor.native.graph.nodes import GENERATED, GUARDS, REDUCTIONS, RUNNING, Gather, Node, Pointwise
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.ir.dtypes import is_float
+from staticgraph.ir.extents import divides, typical
 from staticgraph.passes.tuning import Tuning
 
 Access = tuple[Node, Layout]  # a node, and which of its elements each point of a group's index space means
@@ -102,7 +103,7 @@ class Group:
 
     def _fits(self, all_cuts: frozenset[int], operands: dict[Access, list[Access]], loads: list[Access]) -> bool:
         if self.members:
-            streams = sum(node.size > 1 for node in self.loads.keys() | {source for source, _ in loads})
+            streams = sum(node.size != 1 for node in self.loads.keys() | {source for source, _ in loads})
             if len(self.operands) + len(operands) > _MAX_VALUES or streams > _MAX_STREAMS:
                 return False
             if not self._has_room_for(len(loads) + 2):  # the node may be stored, and may gather from a table
@@ -147,12 +148,14 @@ class Group:
         if covers_once(layout, node.size):
             if self.inner and len(node.readers) > 1 and abs(layout.modes[-1][1]) != 1:
                 return False  # it is stored anyway, and that goes faster along rows than down columns
-            if node.inner and node.size >= self.tuning.min_reordered_size and abs(layout.modes[-1][1]) != 1:
+            if node.inner and typical(node.size) >= self.tuning.min_reordered_size and abs(layout.modes[-1][1]) != 1:
                 return False  # reordering its result costs less than reordering each of its terms
             return not (node.inner and self.inner) and self.add(node, layout, node.inner)
         # Once per row: a reduction of that row, or something computed from one.
-        inner = self.size // node.size
-        if inner not in (node.inner, 0 if node.inner else self.inner or node.row_size) or not 1 < inner <= _MAX_ROW:
+        inner = self.size // node.size if divides(node.size, self.size) else 0
+        if inner not in (node.inner, 0 if node.inner else self.inner or node.row_size) or inner in (0, 1):
+            return False
+        if typical(inner) > _MAX_ROW:
             return False
         outer = _outer_part(layout, inner)
         is_per_row = outer is not None and covers_once(outer, node.size)
@@ -161,12 +164,12 @@ class Group:
     def _is_scalar(self) -> bool:
         """A scatter of single elements writes them one after another, so nothing in its kernel is vectorised."""
         place = self.root.place
-        return self.root.op == "scatter" and place is not None and self.size > 1 and not any(s for _, s in place.modes)
+        return self.root.op == "scatter" and place is not None and self.size != 1 and not any(s for _, s in place.modes)
 
     def _take_anchor(self, node: Node, layout: Layout, columns: int) -> bool:
         if self.anchor or self.inner or layout != identity(node.size) or not self.cuts <= {columns} or node.accumulates:
             return False
-        if columns <= 1 or self.root.op in _ROOTS_ONLY or any(member.op in GUARDS for member in self.members):
+        if columns in (0, 1) or self.root.op in _ROOTS_ONLY or any(member.op in GUARDS for member in self.members):
             return False
         if any(source in self.members for source in node.sources):
             return False
@@ -181,7 +184,7 @@ class Group:
         reads = self.loads.get(node, ())
         if len(reads) != 1 or len(self.operands) >= _MAX_VALUES:
             return
-        is_cached = node.buffer.size < self.tuning.uncached_bytes
+        is_cached = typical(node.buffer.size) < self.tuning.uncached_bytes
         budget = _MAX_RECOMPUTE_COST if is_cached else _MAX_UNCACHED_RECOMPUTE_COST
         operands: dict[Access, list[Access]] = {}
         pending, scalars = [(node, read) for read in reads], []
@@ -199,7 +202,7 @@ class Group:
                 return
             if not all(view.is_whole or view.node.size == 1 for view in current.inputs):
                 return
-            operands[access] = [(x, layout if x.size > 1 else repeated(self.size)) for x, _ in current.inputs]
+            operands[access] = [(x, layout if x.size != 1 else repeated(self.size)) for x, _ in current.inputs]
             pending += operands[access]
         if not self._has_room_for(len(scalars)):
             return
@@ -225,7 +228,11 @@ def _extended(layout: Layout, inner: int) -> Layout:
 def _outer_part(layout: Layout, inner: int) -> Layout | None:
     """The layout over the outer indices, if it does not depend on the inner ones."""
     size, stride = layout.modes[-1] if layout.modes else (1, 0)
-    return None if stride or size % inner else layout_of([*layout.modes[:-1], (size // inner, 0)], layout.offset)
+    return (
+        None
+        if stride or not divides(inner, size)
+        else layout_of([*layout.modes[:-1], (size // inner, 0)], layout.offset)
+    )
 
 
 def _expand(
@@ -289,7 +296,9 @@ def _mark(node: Node) -> None:
     for source, layout in node.inputs:
         if source.recompute is not None:
             cost, streams = cost + source.recompute[0], streams | source.recompute[1]
-        elif source.op not in GENERATED and (source.size >= node.size or covers_once(layout, source.size)):
+        elif source.op not in GENERATED and (
+            typical(source.size) >= typical(node.size) or covers_once(layout, source.size)
+        ):
             if not (source.is_stored or source.op == "input"):
                 return
             streams |= {source}
@@ -299,7 +308,7 @@ def _mark(node: Node) -> None:
 
 def _join_sibling(node: Node, before: int) -> Group | None:
     for source, layout in node.inputs:
-        if source.size > 1 and layout.size <= source.size:
+        if source.size not in (0, 1) and typical(layout.size) <= typical(source.size):
             for group in list(source.readers)[: -_SIBLINGS_TRIED - 1 : -1]:
                 if group.time < before and source in group.loads and group.take_sibling(node):
                     return group
@@ -320,7 +329,7 @@ def fuse(region: Region) -> list[Group]:
         if node.op == "input" or not (node.readers or node in results):
             continue
         group = min(node.readers, key=lambda reader: reader.time, default=None)
-        if len(node.readers) > 1 and not node.is_stored and node.is_pointwise and node.size > 1:
+        if len(node.readers) > 1 and not node.is_stored and node.is_pointwise and node.size != 1:
             for reader in [reader for reader in node.readers if reader is not group]:
                 reader.take_recomputed(node)
         if group is None or not group.take_producer(node):

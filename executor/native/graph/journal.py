@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from staticgraph.executor.arrays import ALIGNMENT
 from staticgraph.executor.native.graph.nodes import Buffer, Node, View
 from staticgraph.ir.dtypes import bool_
+from staticgraph.ir.extents import Sizes
 from staticgraph.ir.value import Spec
 
 if TYPE_CHECKING:
@@ -55,6 +57,17 @@ class Journal:
     def close(self, region: Region) -> None:
         """Add the nodes that end a successful run, after which nothing is to be undone."""
         region.results += [region.write(region.literal(False, bool_), entry.is_written) for entry in self.entries]
+
+    def sized(self, sizes: Sizes) -> Journal:
+        def placed(buffer: Buffer) -> Buffer:
+            return Buffer(sizes(buffer.size), offset=sizes(buffer.offset))
+
+        other = copy.copy(self)
+        other.entries = [
+            _Entry(table, placed(is_written), [(placed(buffer), sizes(spec)) for buffer, spec in saved])
+            for table, is_written, saved in self.entries
+        ]
+        return other
 
     def open(self, memory: np.ndarray) -> None:
         for entry in self.entries:

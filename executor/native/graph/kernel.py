@@ -16,6 +16,7 @@ import numpy as np
 from staticgraph.errors import Error
 from staticgraph.executor.native.graph.nodes import Pointer, View
 from staticgraph.executor.native.target import Target
+from staticgraph.ir.extents import Sizes
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 from staticgraph.passes.tiling.shares import Shares, partition
@@ -65,6 +66,7 @@ class Call(NamedTuple):
     is_foreign: bool = False  # it runs code that was compiled elsewhere, which the sanitizer cannot watch
     longest_share: float = 0  # the busiest thread's part of the work, if the tasks are not equal
     weight: float = 1  # of its work, against that of the kernel's other calls
+    surplus: int = 1  # where sizes are open: other threads are woken only if this turns out positive
 
 
 class Use(NamedTuple):
@@ -95,6 +97,10 @@ class NativeKernel(ABC):
     @abstractmethod
     def calls(self, use: Use) -> Sequence[Call]:
         """They run in order, each on all its threads. Nothing in scratch lasts from one to the next."""
+
+    def sized(self, sizes: Sizes) -> NativeKernel:
+        """The kernel for one shape. A frozen dataclass that holds open sizes gets `calls` only in this form."""
+        return sizes(self)
 
     @property
     def flops(self) -> int:

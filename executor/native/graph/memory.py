@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 from staticgraph.executor.arrays import ALIGNMENT
 from staticgraph.executor.native.graph.nodes import Buffer
 from staticgraph.executor.native.graph.region import Region
+from staticgraph.ir.extents import Extent, chosen, common_factor, typical
 
 if TYPE_CHECKING:
     from staticgraph.executor.native.graph.schedule import Task
 
 _PAGE = 4096
+_UNITS = 256  # about how many a buffer of an open size is measured in
+_LEAST_ODD_UNITS = 32
 
 
 def padded(size: int) -> int:
@@ -22,9 +25,29 @@ def padded(size: int) -> int:
     return size | ALIGNMENT if size >= _PAGE else size
 
 
+def _measure(size: int) -> tuple[int, int]:
+    """A unit, and how many times that a buffer takes. The unit is 1, or else open and in step with the size."""
+    if not isinstance(size, Extent):
+        return 1, padded(size)
+    factor = common_factor(size)
+    count = size // factor
+    grain = 1 << (typical(count) // _UNITS).bit_length()
+    units = chosen(_units, count, grain) if typical(count) >= _LEAST_ODD_UNITS else count
+    each = -(-factor * grain // ALIGNMENT) * ALIGNMENT
+    return units, each | ALIGNMENT if each >= _PAGE // 4 else each
+
+
+def _units(count: int, grain: int) -> int:
+    """An odd number, for the same reason as in `padded`."""
+    return -(-count // grain) | 1
+
+
 class _Heap:
+    """Its addresses count units. Open sizes cannot be compared, so each unit has a heap of its own."""
+
     def __init__(self) -> None:
         self.top = 0
+        self.starts: dict[Buffer, int] = {}
         self.holes: list[tuple[int, int]] = []  # (start, end), in order
 
     def take(self, size: int) -> int:
@@ -56,7 +79,8 @@ def place_buffers(region: Region) -> None:
         last_use.update(dict.fromkeys([*task.reads, *task.writes, *task.temporaries], task))
         for buffer in task.writes:
             writers[buffer] += 1
-    heap, largest = _Heap(), 0
+    heaps: dict[int, _Heap] = defaultdict(_Heap)
+    largest = 0
     live: set[Buffer] = set()
     for task in region.tasks:
         dying = [buffer for buffer in task.reads if buffer in live and last_use[buffer] is task]
@@ -65,22 +89,28 @@ def place_buffers(region: Region) -> None:
                 continue
             # Writing over an operand that is no longer needed keeps the working set small.
             reused = next((old for old in dying if old.size == buffer.size and _may_reuse(task, old, buffer)), None)
+            unit, length = _measure(buffer.size)
+            heap = heaps[unit]
             if reused is not None and writers[buffer] == 1:
                 dying.remove(reused)
                 live.remove(reused)
-                buffer.offset = reused.offset
+                heap.starts[buffer] = heap.starts[reused]
             else:
-                buffer.offset = heap.take(padded(buffer.size)) if buffer.size else 0
+                heap.starts[buffer] = heap.take(length) if length else 0
             buffer.parent = region.frame
             live.add(buffer)
-            if buffer.size > largest:
-                largest, region.frame.origin = buffer.size, buffer.origin
+            if typical(buffer.size) > largest:
+                largest, region.frame.origin = typical(buffer.size), buffer.origin
         for buffer in [*dying, *task.writes, *task.temporaries]:
             if buffer in live and last_use[buffer] is task:
                 live.remove(buffer)
-                if buffer.size:
-                    heap.give_back(buffer.offset, buffer.offset + padded(buffer.size))
-    region.frame.size = heap.top
+                unit, length = _measure(buffer.size)
+                if length:
+                    heaps[unit].give_back(heaps[unit].starts[buffer], heaps[unit].starts[buffer] + length)
+    for unit, heap in heaps.items():
+        for buffer, start in heap.starts.items():
+            buffer.offset = region.frame.size + start * unit
+        region.frame.size += heap.top * unit
 
 
 def _may_reuse(task: Task, old: Buffer, new: Buffer) -> bool:

@@ -15,6 +15,7 @@ from staticgraph.executor.native.graph.layout import Layout, compose, identity, 
 from staticgraph.executor.native.graph.nodes import GENERATED, Buffer, Literal, Node, View
 from staticgraph.executor.native.target import Target
 from staticgraph.ir.dtypes import is_float
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Origin, Variable
 from staticgraph.ir.value import Spec
 from staticgraph.ops.registry import flushes_subnormals
@@ -43,7 +44,7 @@ class Region:
     def __init__(self, compilation: Compilation, threads: int, parent: Region | None = None, repeats: int = 1) -> None:
         self.compilation, self.threads, self.parent = compilation, threads, parent
         self.target, self.tuning, self.rules, self.registers = compilation
-        self.repeats = repeats  # about how often it runs for each run of its parent
+        self.repeats = typical(repeats)  # about how often it runs for each run of its parent
         self.origin: Origin | None = parent.origin if parent else None
         self.nodes: list[Node] = []
         self.results: list[Node] = []

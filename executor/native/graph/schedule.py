@@ -10,6 +10,7 @@ from staticgraph.executor.native.graph.fusion import Group, fuse
 from staticgraph.executor.native.graph.memory import place_buffers
 from staticgraph.executor.native.graph.nodes import REDUCTIONS, Buffer, Control, Node
 from staticgraph.executor.native.graph.region import Region
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Op
 from staticgraph.passes.tuning import Tuning
 
@@ -22,17 +23,19 @@ _WORK_WORTH_INTERRUPTING = 3 * 10**9
 
 def is_worth_interrupting(scan: Op) -> bool:
     """Whether it lets Python handle signals between steps. Short scans in one another can be long too."""
-    return scan.attrs["length"] >= _STEPS_WORTH_INTERRUPTING or _nested_steps(scan) >= _NESTED_STEPS_WORTH_INTERRUPTING
+    return _repeats(scan) >= _STEPS_WORTH_INTERRUPTING or _nested_steps(scan) >= _NESTED_STEPS_WORTH_INTERRUPTING
 
 
 def _nested_steps(op: Op) -> int:
     inside = sum(_nested_steps(inner) for block in op.blocks for inner in block.ops if inner.blocks)
-    return op.attrs["length"] * max(inside, 1) if op.type == "scan" else inside
+    return _repeats(op) * max(inside, 1) if op.type == "scan" else inside
 
 
 def _repeats(op: Op) -> int:
     """How many times a control op runs its regions, as far as that is known."""
-    return op.attrs["length"] if op.type == "scan" else sum(map(sum, op.attrs["shares"])) if op.type == "tiles" else 1
+    if op.type == "tiles":
+        return typical(sum(map(sum, op.attrs["shares"])))
+    return typical(op.attrs["length"]) if op.type == "scan" else 1
 
 
 def _may_stop(kind: str, control: Control) -> bool:
@@ -63,7 +66,8 @@ class Task:
         self.may_fail = any(node.may_fail for node in members)
         self.calls_python = self.node.op == "callback"
         self.is_before_overwrites = False  # so that a run which ends here has changed nothing
-        self.work = sum(_WORK_OF_AN_ELEMENT * steps_of(node) for node in members) + getattr(self.node.attrs, "flops", 0)
+        self.work = sum(_WORK_OF_AN_ELEMENT * typical(steps_of(node)) for node in members)
+        self.work += typical(getattr(self.node.attrs, "flops", 0))
         self.has_scan = self.node.op == "scan"
         if self.node.op == "assemble":
             self.reads, self.writes = {}, {}
@@ -120,7 +124,7 @@ def finish(region: Region, is_atomic: bool = False) -> None:
     for node, old in region.overwrites:
         for writer in writers[node.buffer]:
             # To hold up all that follows a batch norm, for the sake of its running mean, would upset the whole order.
-            is_urgent = is_atomic and old.size < region.tuning.uncached_bytes and writer in followed
+            is_urgent = is_atomic and typical(old.size) < region.tuning.uncached_bytes and writer in followed
             if not is_urgent and not writer.only_copies(old, node.buffer):
                 waits[writer] += [other for other in readers[old] + fallible[-1:] if other is not writer]
     tasks = _ordered(tasks, waits, _updates_that_free_memory(tasks, waits, region.tuning) if is_atomic else [])
@@ -157,7 +161,8 @@ def _updates_that_free_memory(tasks: list[Task], waits: dict[Task, list[Task]], 
     updates = [
         task
         for task in waits
-        if task.node.is_fusible and any(buffer.size >= tuning.min_prompt_update_bytes for buffer in task.writes)
+        if task.node.is_fusible
+        and any(typical(buffer.size) >= tuning.min_prompt_update_bytes for buffer in task.writes)
     ]
     return [*updates, *(task for task in tasks if task.node.is_fusible and task.group.size == 1)] if updates else []
 

@@ -8,7 +8,8 @@ from staticgraph.executor.native.graph import layout as layouts
 from staticgraph.executor.native.graph.layout import Layout, compose, cuts, layout_of, permuting
 from staticgraph.executor.native.graph.nodes import Node, Pointwise, View
 from staticgraph.executor.native.graph.region import Region
-from staticgraph.passes.tiling.shares import part_count
+from staticgraph.ir.extents import divides, typical
+from staticgraph.passes.tiling.shares import divided, part_count
 
 _COMBINING = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _LINE_BYTES = 64  # threads that wrote to one cache line would take it from each other
@@ -17,13 +18,13 @@ _WRITES_PER_COPIED_ELEMENT = 4  # that repay zeroing a thread's own table and ad
 
 def _parts(view: View, rows: int, length: int, width: int, count: int) -> View | None:
     """Of a view of (rows, length, width), as many whole parts of the length as it has, with the parts outermost."""
-    each = length // count
+    each, _ = divided(length, count)
     return _through(view, layout_of([(count, each * width), (rows, length * width), (each * width, 1)]), each * width)
 
 
 def _rest(view: View, rows: int, length: int, width: int, count: int) -> View | None:
     """What `_parts` leaves over."""
-    rest = length % count * width
+    rest = divided(length, count)[1] * width
     return _through(view, layout_of([(rows, length * width), (rest, 1)], length * width - rest), rest)
 
 
@@ -54,27 +55,28 @@ def in_two_steps(region: Region, node: Node) -> Node:
     """A long reduction to a few results is first made over chunks of rows, which threads can share."""
     (view,), size, length, tuning = node.inputs, node.size, node.inner, region.tuning
     runs_down_columns = abs(view.layout.modes[-1][1]) != 1
-    is_long = view.layout.size >= tuning.min_chunked_size and length >= tuning.max_chunks**2
-    if not is_long or not (runs_down_columns or size == 1 or size < region.threads):
+    is_long = typical(view.layout.size) >= tuning.min_chunked_size and typical(length) >= tuning.max_chunks**2
+    if not is_long or not (runs_down_columns or size == 1 or typical(size) < region.threads):
         return node
     chunks = part_count(length, max(tuning.max_chunks, region.threads), region.threads)
+    each, left = divided(length, chunks)
     most = _parts(view, size, length, 1, chunks)
-    rest = _rest(view, size, length, 1, chunks) if length % chunks else None
-    if chunks in (1, length) or most is None or (rest is None and length % chunks):
+    rest = _rest(view, size, length, 1, chunks) if left else None
+    if chunks in (1, length) or most is None or (rest is None and left):
         return node
-    node.size, node.inner, node.inputs = chunks * size, length // chunks, [most]
+    node.size, node.inner, node.inputs = chunks * size, each, [most]
     node.buffer.size *= chunks
     total = added_up(region, node.op, node, size)
     return total if rest is None else combined(region, node.op, total, reduced(region, node.op, rest, size))
 
 
 def _scatter_threads(region: Region, writes: int) -> int:
-    return min(region.threads, writes // region.tuning.min_writes_per_thread)
+    return min(region.threads, typical(writes) // region.tuning.min_writes_per_thread)
 
 
 def _column_blocks(region: Region, writes: int, width: int, itemsize: int) -> int:
-    most = min(_scatter_threads(region, writes), width * itemsize // _LINE_BYTES)
-    return next((count for count in range(most, 1, -1) if width % count == 0), 1)
+    most = min(_scatter_threads(region, writes), typical(width) * itemsize // _LINE_BYTES)
+    return next((count for count in range(most, 1, -1) if divides(count, width)), 1)
 
 
 def by_columns(region: Region, views: list[View], place: Layout, width: int) -> tuple[list[View], Layout]:
@@ -90,15 +92,16 @@ def by_columns(region: Region, views: list[View], place: Layout, width: int) -> 
 
 def private_tables(region: Region, table: int, writes: int, width: int, itemsize: int) -> int:
     """How many threads should each add to a table of their own; 1 if blocks of columns would do as well."""
-    count = min(_scatter_threads(region, writes), writes // (_WRITES_PER_COPIED_ELEMENT * table), writes // width)
-    return count if count > _column_blocks(region, writes, width, itemsize) else 1
+    rows, repaid = writes // width, typical(writes) // (_WRITES_PER_COPIED_ELEMENT * typical(table))
+    count = min(_scatter_threads(region, writes), repaid, typical(rows))
+    return count if count > _column_blocks(region, writes, width, itemsize) and rows > count else 1
 
 
 def in_parts(views: Sequence[View], width: int, count: int) -> list[list[View]] | None:
     """A scatter's operands for its first rows in `count` even parts, and for any rows left over."""
     rows = views[0].layout.size // width
     groups = [
-        [take(view, 1, rows, width, count) for view in views] for take in (_parts, _rest)[: 1 + (rows % count > 0)]
+        [take(view, 1, rows, width, count) for view in views] for take in (_parts, _rest)[: 2 - divides(count, rows)]
     ]
     found = [[view for view in group if view is not None] for group in groups]
     return found if all(len(group) == len(views) for group in found) else None

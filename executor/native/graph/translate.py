@@ -26,6 +26,7 @@ from staticgraph.executor.native.graph.nodes import (
 )
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.ir.dtypes import bool_
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.registry import Kind
 from staticgraph.ops.views import inverse_permutation, replaced
@@ -66,7 +67,9 @@ def _memory_order(views: Sequence[View], shape: Sequence[int], follows_inputs: b
             continue
         axes = layouts.split(view.layout, shape)
         if axes is not None:
-            finest = {axis: min(abs(stride) for _, stride in modes) for axis, modes in enumerate(axes) if modes}
+            finest = {
+                axis: min(typical(abs(stride)) for _, stride in modes) for axis, modes in enumerate(axes) if modes
+            }
             chosen = sorted(finest, key=finest.__getitem__, reverse=True)
             return None if chosen == sorted(chosen) else [a for a, size in enumerate(shape) if size == 1] + chosen
     return None
@@ -100,7 +103,7 @@ def _made_contiguous(region: Region, view: View) -> View:
     if len(modes) < 2 or modes[-1][1] in (0, 1) or view.node.op == "iota":
         return view
     once = layout_of([mode for mode in modes if mode[1]], view.layout.offset)
-    if once.size * _MIN_REUSE > view.layout.size:
+    if typical(once.size) * _MIN_REUSE > typical(view.layout.size):
         return view
     strides = iter(dense_strides([size for size, stride in modes if stride]))
     dense = layout_of((size, next(strides) if stride else 0) for size, stride in modes)
@@ -199,12 +202,13 @@ def _unslice(region: Region, op: Op, operands: list[View]) -> View:
     if x.size == 0:
         return region.literal(0, x.dtype, output.size)
     inside = (operands[0], layouts.region(output.shape, starts, steps, x.shape))
-    if set(steps) != {1} or 2 * x.size < output.size or output.size < region.tuning.min_bordered_size:
+    size = typical(output.size)
+    if set(steps) != {1} or 2 * typical(x.size) < size or size < region.tuning.min_bordered_size:
         zeros = (region.literal(0, x.dtype, output.size), layouts.identity(output.size))
         return _assembled(region, output, [zeros, inside], overlap=True)
     borders = []
-    for axis, (start, size, length) in enumerate(zip(starts, x.shape, output.shape)):
-        for first, count in ((0, start), (start + size, length - start - size)):
+    for axis, (start, part, length) in enumerate(zip(starts, x.shape, output.shape)):
+        for first, count in ((0, start), (start + part, length - start - part)):
             if count:
                 corner = (*starts[:axis], first, *[0] * (x.ndim - axis - 1))
                 place = layouts.region(output.shape, corner, steps, (*x.shape[:axis], count, *output.shape[axis + 1 :]))
@@ -319,10 +323,16 @@ def _slice(region: Region, op: Op, operands: list[View]) -> View:
     return region.look(operands[0], layouts.region(op.operands[0].shape, **op.attrs))
 
 
+def _dim_value(region: Region, op: Op, operands: list[View]) -> View:
+    """An open size, as that element of a count from 0, which is never stored and so has no end."""
+    return region.copy(View(region.add("iota", 2, op.outputs[0].dtype), Layout((), op.attrs["dim"])))
+
+
 # The ops that become index maps, or nodes that loop kernels compute.
 RULES: dict[str, Rule] = {
     "constant": Rule(lambda region, op, operands: region.constant(op.attrs["value"], op.outputs[0].dtype)),
     "iota": Rule(lambda region, op, operands: region.add("iota", op.attrs["size"], op.outputs[0].dtype).whole),
+    "dim_value": Rule(_dim_value),
     "reshape": Rule(lambda region, op, operands: operands[0]),
     "barrier": Rule(lambda region, op, operands: operands[0]),
     "transpose": Rule(_transpose),

@@ -15,6 +15,7 @@ from staticgraph.executor.native.graph.schedule import finish
 from staticgraph.executor.native.graph.translate import in_one_nest, translate
 from staticgraph.ir.dataflow import use_counts
 from staticgraph.ir.dtypes import bool_, int64
+from staticgraph.ir.extents import chosen, typical
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.control_ops import SCAN, scan_parts
 from staticgraph.passes.optimize.in_place import earlier_version
@@ -222,8 +223,8 @@ def _tiles(region: Region, op: Op, operands: list[View]) -> list[View]:
                 zeroed[buffer] = total
         frames.append(inner.frame)
     prologue.results += [prologue.write(prologue.literal(0, y.dtype, y.size), buffer) for buffer, y in zeroed.items()]
-    result, largest = builder.done(), max(frames, key=lambda frame: frame.size)
-    own = prologue.pointer(largest.size)
+    result, largest = builder.done(), max(frames, key=lambda frame: typical(frame.size))
+    own = prologue.pointer(chosen(max, 0, *(frame.size for frame in frames)))
     for frame in frames:
         frame.parent = own
     control.per_share.append(Moving(own, builder.temporary(own.size * len(shares)), own.size))

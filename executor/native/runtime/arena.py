@@ -16,9 +16,9 @@ class Arenas:
         self.idle: list[np.ndarray] = []
         self._needs: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
-    def register(self, runner: object, size: int) -> None:
+    def register(self, template: object, size: int) -> None:
         """Note a new plan's need, and let go of arenas that only forgotten plans needed."""
-        self._needs[runner] = size
+        self._needs[template] = max(size, self._needs.get(template, 0))
         if any(arena.size > 2 * max(self._needs.values()) for arena in self.idle):
             self.idle.clear()
 
@@ -27,6 +27,7 @@ class Arenas:
             arena = self.idle.pop()
             if arena.size >= size:
                 return arena
+            size = max(size, arena.size + arena.size // 8)  # or sizes that creep up would need new pages at each run
             del arena
         except IndexError:
             pass

@@ -3,36 +3,38 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
-
-from staticgraph.executor.native.graph.kernel import Argument, Call, NativeKernel, Use
+from staticgraph.executor.native.graph.kernel import NativeKernel, Use
 from staticgraph.executor.native.graph.nodes import Buffer, Control, Moving, Pointer
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.graph.schedule import Task, is_worth_interrupting, steps_of
 from staticgraph.executor.native.kernels.loop.kernel import LoopKernel, compile_loops
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime import machine
+from staticgraph.executor.native.runtime.calls import CallWriter
 from staticgraph.executor.native.runtime.sites import Address, Capacity, NativeSite, PythonCall
+from staticgraph.executor.native.runtime.subroutines import Subroutine
 from staticgraph.ir.dtypes import is_float
+from staticgraph.ir.extents import extents_in, holds_extents, typical
 from staticgraph.ir.value import Spec
-from staticgraph.passes.tiling.shares import Shares, longest_share, piece_count
+from staticgraph.passes.tiling.shares import longest_share, piece_count
 
 _WORK_BETWEEN_POLLS = 10**7  # a thousand times what a look at the clock costs
 
 
-class Assembler:
+class Assembler(CallWriter):
     def __init__(self, region: Region, frame_register: int) -> None:
+        super().__init__()
         self.registers = region.registers
         self.words = [0] * machine.HEADER_WORDS
         self.sites: list[NativeSite] = []
-        self.keep: list[object] = [compile_loops(region)]
-        self.scratch_bytes, self.shares, self.depth = 8, 1, 0
-        self.may_stop = False  # whether a signal may end the run in the task at hand
-        self.unpolled_work = 0
+        self.keep.append(compile_loops(region))
+        self.subroutines: dict[Hashable, Subroutine] = {}
+        self.parameters: list[Pointer] = []  # the registers that subroutines take their arguments in
+        self.depth = self.unpolled_work = 0
         self.copied_counts: list[int] = []  # the words that must hold the number of registers
         self.frame_word = len(self.words) + 3  # is to hold where the frame starts in the arena
         self.set(frame_register, (ins.ARENA, 0))
@@ -41,17 +43,6 @@ class Assembler:
         self.register_count = next(self.registers)
         for index in self.copied_counts:
             self.words[index] = self.register_count
-
-    def emit(self, *words: int) -> int:
-        """Append words, and return the number of the last, so that a jump's target can be filled in later."""
-        self.words += words
-        return len(self.words) - 1
-
-    def jump(self, target: int = 0) -> int:
-        return self.emit(ins.JUMP_IF_LESS, ins.ZERO, ins.ZERO, 1, target)
-
-    def land(self, jump: int) -> None:
-        self.words[jump] = len(self.words)
 
     def set(self, register: int, address: Address, other: int = ins.ZERO, factor: int = 0) -> int:
         self.emit(ins.SET, register, *address, other, factor)
@@ -82,29 +73,14 @@ class Assembler:
         kind = "loop" if task.node.is_fusible else task.node.op
         origins = tuple(dict.fromkeys(node.origin for node in (task.node, *nodes) if node.origin is not None))
         reads, writes = (tuple(buffer.number for buffer in buffers) for buffers in (task.reads, task.writes))
-        output = "" if isinstance(task.node.attrs, Control) else str(Spec((nodes[-1].size,), nodes[-1].dtype))
+        ops = tuple(node.op for node in nodes)
+        spec = None if isinstance(task.node.attrs, Control) else Spec((nodes[-1].size,), nodes[-1].dtype)
         self.sites.append(
-            NativeSite(
-                kind, origins, tuple(node.op for node in nodes), reads, writes, output, self.depth, work=task.work
-            )
+            NativeSite(kind, origins, ops, reads, writes, str(spec or ""), self.depth, work=task.work, spec=spec)
         )
         return len(self.sites) - 1
 
     # Kernels
-
-    @contextmanager
-    def for_each_piece(self, shares: Shares, copies_registers: bool) -> Iterator[None]:
-        self.shares = max(self.shares, len(shares))
-        count = self.emit(ins.FORK, 0, 0)
-        self.emit(self.may_stop)
-        self.copied_counts += [count] * copies_registers
-        skip = self.jump()
-        top = self.words[count - 1] = len(self.words)
-        self.emit(ins.CLAIM, len(shares), piece_count(shares))
-        self.emit(0, *itertools.accumulate(map(len, shares)), 0, *itertools.accumulate(itertools.chain(*shares)))
-        yield
-        self.jump(top)
-        self.land(skip)
 
     def kernel(self, task: Task, number: int, region: Region) -> None:
         node, site = task.node, self.sites[number]
@@ -123,10 +99,11 @@ class Assembler:
         site.details, site.loop, site.flops = kernel, loop.kernel if loop else None, kernel.flops + _loop_flops(task)
 
         def run(use: Use) -> None:
+            if holds_extents(kernel):
+                self.enter(kernel, use, number)
+                return
             calls = kernel.calls(use)
-            site.pieces = sum(piece_count(call.shares) if len(call.shares) > 1 else 1 for call in calls)
-            longest = sum(call.weight * (call.longest_share or longest_share(call.shares)) for call in calls)
-            site.longest_share = longest / sum(call.weight for call in calls)
+            site.count_pieces(calls)
             for call in calls:
                 self.call(call, number)
 
@@ -135,28 +112,27 @@ class Assembler:
         else:
             run(use)
 
-    def call(self, call: Call, site: int) -> None:
-        self.keep += [call.code, call.keep]
-        self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
-        arguments = [self.address(argument) for argument in call.arguments]
-        if len(call.shares) == 1:
-            self.emit_call(call.code.address, site, sum(call.shares[0]), arguments)
-            return
-        with self.for_each_piece(call.shares, copies_registers=False):
-            self.emit_call(call.code.address, site, 0, arguments)
+    def enter(self, kernel: NativeKernel, use: Use, site: int) -> None:
+        given = [*use.inputs, *use.outputs, *use.epilogue]
+        while len(self.parameters) < len(given):
+            self.parameters.append(Pointer(Buffer(0, register=next(self.registers))))
+        for parameter, argument in zip(self.parameters, given):
+            if not isinstance(argument, Pointer) or argument.buffer.is_placed:  # an epilogue's input is never stored
+                self.set(parameter.buffer.address()[0], self.address(argument))
+        parameters = iter(self.parameters)
+        inputs, outputs, epilogue = (
+            tuple(itertools.islice(parameters, len(part))) for part in (use.inputs, use.outputs, use.epilogue)
+        )
+        use = use._replace(inputs=inputs, outputs=outputs, epilogue=epilogue)
+        subroutine = self.sites[site].subroutine = self.subroutine(kernel, use, site)
+        subroutine.entries.append(self.emit(ins.ENTER, site, 0))
 
-    def address(self, argument: Argument) -> Address:
-        if isinstance(argument, Pointer):
-            register, start = argument.buffer.address()
-            return register, start + argument.offset
-        if isinstance(argument, int):
-            return ins.ZERO, argument
-        self.keep.append(argument)
-        return ins.ZERO, argument.ctypes.data if isinstance(argument, np.ndarray) else argument.address
-
-    def emit_call(self, address: int, site: int, tasks: int, arguments: Sequence[Address]) -> None:
-        assert len(arguments) <= machine.MAX_CALL_WORDS
-        self.emit(ins.CALL, address, site, tasks, len(arguments), *itertools.chain(*arguments))
+    def subroutine(self, kernel: NativeKernel, use: Use, site: int) -> Subroutine:
+        key = (kernel, use, self.may_stop)
+        if key not in self.subroutines:
+            sizes = list(dict.fromkeys(extents_in(kernel)))
+            self.subroutines[key] = Subroutine(kernel, use, partial(CallWriter, self.may_stop), sizes)
+        return self.subroutines[key]
 
     # Control flow
 
@@ -179,7 +155,7 @@ class Assembler:
         yield
         self.set(counter, (counter, 1))
         self.land(test)
-        self.emit(ins.JUMP_IF_LESS, counter, *stop, top)
+        self.land(self.emit(ins.JUMP_IF_LESS, counter, *stop, 0), top)
 
     def branch(self, register: int, bound: Address, if_less: Callable[[], None], otherwise: Callable[[], None]) -> None:
         to_less = self.emit(ins.JUMP_IF_LESS, register, *bound, 0)
@@ -210,7 +186,9 @@ class Assembler:
             self.emit(ins.STORE, index, *control.index.address())
             self.move(control.moving, index)
             self.region(control.regions[0])
-            if is_worth_interrupting(control.op) or (self.may_stop and length * step_work >= _WORK_BETWEEN_POLLS):
+            if is_worth_interrupting(control.op) or (
+                self.may_stop and typical(length) * step_work >= _WORK_BETWEEN_POLLS
+            ):
                 self.poll()
 
     def while_loop(self, control: Control, site: int) -> None:
@@ -222,7 +200,7 @@ class Assembler:
         self.region(control.regions[1])
         self.set(counter, (counter, 1))
         self.poll()
-        self.jump(top)
+        self.land(self.jump(), top)
         self.land(to_end)
 
     def tiles(self, control: Control, site: int) -> None:
@@ -231,7 +209,8 @@ class Assembler:
             shares = (tuple(itertools.chain(*shares)),)  # workers run no Python; the same pieces give the same bits
         self.sites[site].pieces, self.sites[site].longest_share = piece_count(shares), longest_share(shares)
         prologue, body, *short = (partial(self.region, region) for region in control.regions)
-        with self.for_each_piece(shares, copies_registers=True):
+        with self.for_each_piece(shares) as copied:
+            self.copied_counts.append(copied)
             self.move(control.per_share, ins.SHARE)
             self.move(control.per_piece, ins.PIECE)
             prologue()

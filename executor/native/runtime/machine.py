@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from staticgraph.executor.native.codegen.llvm import I8, I32, I64, PTR, VOID, Function, Type, Val
+from staticgraph.executor.native.codegen.llvm import I1, I8, I32, I64, PTR, VOID, Function, Type, Val
 from staticgraph.executor.native.graph.kernel import MAX_ARGUMENTS
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.target import Target
@@ -80,7 +80,7 @@ def _release(words: Val, index: int, value: int) -> None:
 def _swap_if(words: Val, index: int, old: int, new: int) -> Val:
     fn = words.fn
     pair = fn.emit(Type("{ i64, i1 }"), f"cmpxchg {words.offset(I64, index)}, i64 {old}, i64 {new} seq_cst seq_cst")
-    return fn.emit(Type("i1"), f"extractvalue {pair}, 1")
+    return fn.emit(I1, f"extractvalue {pair}, 1")
 
 
 def _relax(table: Val, spins: Val) -> Val:
@@ -135,8 +135,8 @@ def generate_entry(target: Target) -> Function:
         return fn.load(PTR, _system(table, "PyList_GetItem", PTR, arrays, index).offset(I8, _DATA_POINTER_OFFSET))
 
     registers = data(count)
-    _put(registers, ins.ZERO, 0)
-    _put(registers, ins.IS_INTERRUPTED, 0)
+    for register in (ins.ZERO, ins.IS_INTERRUPTED, ins.CALLER):
+        _put(registers, register, 0)
     _put(registers, ins.ARENA, registers)
     with fn.loop(0, count) as i:
         _put(registers, i + ins.FIRST_FREE_REGISTER, data(i))
@@ -207,11 +207,12 @@ class _Interpreter:
         with fn.loop(0, copied) as i:
             _put(private, i, fn.word(given, i))
         self.piece, self.begin, self.end, self.finished_shares = (fn.cell(fn.const(I64, 0)) for _ in range(4))
+        self.return_position = fn.cell(start)
         self.position, self.top = fn.cell(start), fn.label()
         fn.place(self.top)
         self.words = self.plan.offset(I64, self.position.get())
         self.code = self.word(0)
-        for emit in (self.call, self.fork, self.claim, self.arithmetic, self.python):
+        for emit in (self.call, self.fork, self.claim, self.subroutine, self.arithmetic, self.python):
             emit()
         fn.ret(0)
 
@@ -245,7 +246,7 @@ class _Interpreter:
     def call(self) -> None:
         fn = self.fn
         with self.case(ins.CALL, 5):
-            site, tasks, count = (self.word(i) for i in range(2, 5))
+            site, tasks, count = self.word(2) + fn.word(self.registers, ins.CALLER), self.word(3), self.word(4)
             self.position.set(self.position.get() + count * 2)
             arguments, scratch = fn.stack(I64, MAX_CALL_WORDS), self.report.offset(I8, ins.REPORT_BYTES)
             with fn.loop(0, count) as i:
@@ -254,6 +255,7 @@ class _Interpreter:
             with fn.when(tasks.eq(0)):
                 begin.set(self.begin.get())
                 end.set(self.end.get())
+                fn.jump_if(begin.get().eq(end.get()), self.top)  # at small open sizes a piece may be empty
             times = fn.word(self.plan, TIMES)
             with fn.when(times.ne(0)):
                 started.set(_now(self.table))
@@ -280,7 +282,7 @@ class _Interpreter:
     def fork(self) -> None:
         fn = self.fn
         with self.case(ins.FORK, 4):
-            start, copied = self.word(1), self.word(2)
+            start, copied = self.position.get() + ins.JUMP_WORDS, self.word(3)
             shares = fn.word(self.plan, start + 1)
             with fn.when(fn.word(self.plan, start + 2) > shares), fn.loop(0, shares) as share:
                 _put(self.report_of(share), ins.TAKEN, 0)
@@ -292,7 +294,10 @@ class _Interpreter:
                     status.get() | fn.call(myself, I32, self.plan, start, self.registers, copied, share, self.caller)
                 )
 
-            has_pool = _swap_if(pool, 0, 0, 1)
+            took_pool = fn.cell(fn.const(I1, 0))
+            with fn.when(self.word(2) > 0):
+                took_pool.set(_swap_if(pool, 0, 0, 1))
+            has_pool = took_pool.get()
             with fn.when(has_pool), fn.loop(1, shares) as share:
                 box = pool.offset(I64, share * MAILBOX_WORDS)
                 job = (fn.word(self.plan, INTERPRET), self.plan, start, self.registers, copied)
@@ -314,7 +319,7 @@ class _Interpreter:
                         spins = fn.cell(fn.const(I64, 0))
                         with fn.forever() as done:
                             fn.jump_if(_peek(box, STATE).eq(DONE), done)
-                            with fn.when(_relax(self.table, spins.get())), fn.when(self.word(3).ne(0)):
+                            with fn.when(_relax(self.table, spins.get())), fn.when(self.word(1).ne(0)):
                                 self.handle_signals()
                             spins.set(spins.get() + 1)
                         status.set(status.get() | fn.word(box, JOB_STATUS).to(I32))
@@ -345,12 +350,21 @@ class _Interpreter:
                 for index, item in enumerate((self.share, self.piece.get(), self.begin.get(), self.end.get())):
                     _put(self.registers, ins.SHARE + index, item)
 
+    def subroutine(self) -> None:
+        with self.case(ins.ENTER, 3):
+            self.return_position.set(self.position.get())
+            self.position.set((self.word(2) - self.plan.to(I64)) >> 3)
+            _put(self.registers, ins.CALLER, self.word(1))
+        with self.case(ins.LEAVE, 1):
+            self.position.set(self.return_position.get())
+            _put(self.registers, ins.CALLER, 0)
+
     def arithmetic(self) -> None:
         fn = self.fn
         with self.case(ins.SET, 6):
             _put(self.registers, self.word(1), self.address(2) + self.register(4) * self.word(5))
-        with self.case(ins.JUMP_IF_LESS, 5), fn.when(self.register(1) < self.address(2)):
-            self.position.set(self.word(4))
+        with self.case(ins.JUMP_IF_LESS, ins.JUMP_WORDS), fn.when(self.register(1) < self.address(2)):
+            self.position.set(self.position.get() + self.word(4))
         with self.case(ins.STORE, 4):
             fn.store(self.register(1), self.address(2).to(PTR))
         with self.case(ins.LOAD, 5):

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from staticgraph.executor.interpreter import compute, located
-from staticgraph.executor.native.graph.kernel import NativeKernel
+from staticgraph.executor.native.graph.kernel import Call, NativeKernel
 from staticgraph.executor.native.graph.loop_ir import Kernel
 from staticgraph.executor.native.kernels.loop.kernel import LoopKernel
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.profiling import Site
+from staticgraph.ir.extents import Sizes
 from staticgraph.ir.graph import Op, Variable
+from staticgraph.ir.value import Spec
 from staticgraph.ops.collective import Collective
 from staticgraph.ops.control_ops import CapacityExceeded
 from staticgraph.ops.registry import Kind
+from staticgraph.passes.lower.step import sized_op
+from staticgraph.passes.tiling.shares import longest_share, piece_count
+
+if TYPE_CHECKING:
+    from staticgraph.executor.native.runtime.subroutines import Subroutine
 
 Address = tuple[int, int]  # a register, and a constant to add
 
@@ -40,6 +47,24 @@ class PythonCall(NamedTuple):
 class NativeSite(Site):
     details: NativeKernel | Capacity | PythonCall | None = field(default=None, repr=False)
     loop: Kernel | None = field(default=None, repr=False)  # its vectorised loops, or its epilogue's
+    spec: Spec | None = field(default=None, repr=False)  # of its output
+    subroutine: Subroutine | None = field(default=None, repr=False)
+
+    def count_pieces(self, calls: Sequence[Call]) -> None:
+        self.pieces = sum(piece_count(call.shares) if len(call.shares) > 1 else 1 for call in calls)
+        longest = sum(call.weight * (call.longest_share or longest_share(call.shares)) for call in calls)
+        self.longest_share = longest / sum(call.weight for call in calls)
+
+    def sized(self, sizes: Sizes) -> NativeSite:
+        details = self.details
+        if isinstance(details, NativeKernel):
+            details = details.sized(sizes)
+        elif isinstance(details, PythonCall):
+            details = sizes(details)._replace(op=sized_op(details.op, sizes))
+        site = replace(self, details=details, flops=sizes(self.flops), output=str(sizes(self.spec) or ""))
+        if self.subroutine is not None:
+            site.count_pieces(self.subroutine.body(sizes).calls)
+        return site
 
     def failure(self, status: int, value: int) -> Exception:
         details = self.details
@@ -54,12 +79,12 @@ class NativeSite(Site):
 class Callback:
     """What the machine calls, with the run's arrays, to run an op in Python."""
 
-    def __init__(self, sites: Sequence[NativeSite]) -> None:
-        self.sites = sites
+    def __init__(self, site: Callable[[int], NativeSite]) -> None:
+        self.site = site
 
     def __call__(self, arrays: list[np.ndarray]) -> None:
         words = arrays[-1][: 8 * ins.FIRST_FREE_REGISTER].view("int64")
-        call = self.sites[words[ins.SITE]].details
+        call = self.site(int(words[ins.SITE])).details
         assert isinstance(call, PythonCall)
         op, registers = call.op, int(words[ins.REGISTERS])
         inputs = [None if x is None else _array(x, registers, at) for x, at in zip(op.operands, call.inputs)]

@@ -7,6 +7,7 @@ kernel is called through Python, and the shares of a fork take turns on one thre
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import itertools
 from collections.abc import Callable, Sequence
@@ -17,17 +18,21 @@ import numpy as np
 from staticgraph.errors import InvalidStateError
 from staticgraph.executor.locks import Guarded
 from staticgraph.executor.native.codegen import jit
-from staticgraph.executor.native.graph.kernel import Call
+from staticgraph.executor.native.graph.kernel import Call, NativeKernel, Use
 from staticgraph.executor.native.graph.nodes import Buffer, Control
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.graph.schedule import Task
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime import machine
 from staticgraph.executor.native.runtime.assembler import Assembler
+from staticgraph.executor.native.runtime.calls import CallWriter
 from staticgraph.executor.native.runtime.runner import NativeRunner
 from staticgraph.executor.native.runtime.sites import Address
+from staticgraph.executor.native.runtime.subroutines import Subroutine
+from staticgraph.executor.native.runtime.template import Template
 from staticgraph.executor.native.sanitizer import hooks
 from staticgraph.executor.native.sanitizer.hooks import READ, WRITE
+from staticgraph.ir.extents import extents_in
 
 _Kernel = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _FAULTS = {
@@ -37,6 +42,7 @@ _FAULTS = {
 }
 _TAKEN_POOL = np.ones(1, "int64")  # a fork that finds the pool in use does every share itself
 _table = Guarded()  # its lock is held by the run that is using the process's table
+_running: list[SanitizingRunner] = []  # that run, and any that its callbacks have started
 
 
 class _Range(NamedTuple):
@@ -63,6 +69,7 @@ class _SanitizingAssembler(Assembler):
         self.wholes: dict[Buffer, Buffer] = {}  # what each moving pointer moves through
         self.tags: dict[Buffer, int] = {}
         self.touched: list[tuple[Buffer, int]] = []
+        self.caller = 0  # the site whose subroutine is being written
         super().__init__(region, frame_register)
 
     def region(self, region: Region) -> None:
@@ -104,6 +111,19 @@ class _SanitizingAssembler(Assembler):
         self.calls.append(_Call(site, kernel, len(arguments), ranges))
         return [(ins.ARENA, 0), (ins.ZERO, len(self.calls) - 1), *addresses, *arguments]
 
+    def subroutine(self, kernel: NativeKernel, use: Use, site: int) -> Subroutine:
+        """One for each site and shape, since its calls describe the site's buffers."""
+        now = copy.copy(self)
+
+        def new_writer() -> CallWriter:
+            writer = copy.copy(now)
+            CallWriter.__init__(writer, now.may_stop)
+            writer.caller = site
+            return writer
+
+        symbols = next(extents_in(kernel)).family.symbols
+        return self.subroutines.setdefault(len(self.subroutines), Subroutine(kernel, use, new_writer, symbols))
+
     def call(self, call: Call, site: int) -> None:
         touched = self.touched
         tables = [argument for argument in call.arguments if isinstance(argument, np.ndarray)]
@@ -114,17 +134,15 @@ class _SanitizingAssembler(Assembler):
         self.touched = touched
 
     def emit_call(self, address: int, site: int, tasks: int, arguments: Sequence[Address]) -> None:
-        described = self.described(site, _Kernel(address) if address else None, arguments)
+        described = self.described(self.caller + site, _Kernel(address) if address else None, arguments)
         super().emit_call(self.trampoline, site, tasks, described)
 
 
-class SanitizingRunner(NativeRunner):
+class SanitizingTemplate(Template):
     def __init__(self, *arguments: Any) -> None:
         self.calls: list[_Call] = []
-        self.trampoline = _Kernel(self._guarded_call)
-        self.fault: BaseException | None = None
+        self.trampoline = _Kernel(lambda *words: _running[-1].guarded_call(*words))
         super().__init__(*arguments)
-        self.words[machine.POOL] = _TAKEN_POOL.ctypes.data
         self.checker = jit.load(hooks.generate_checker, self.target)
 
     def new_assembler(self, region: Region, frame_register: int) -> Assembler:
@@ -132,18 +150,28 @@ class SanitizingRunner(NativeRunner):
         assert address is not None
         return _SanitizingAssembler(region, frame_register, address, self.calls)
 
+
+class SanitizingRunner(NativeRunner):
+    template: SanitizingTemplate
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.fault: BaseException | None = None
+        self.words[machine.POOL] = _TAKEN_POOL.ctypes.data
+
     def run(self, feeds: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _table.lock:
             self.shadow, self.fault = np.zeros(self.size, "int32"), None
+            _running.append(self)
             try:
                 return super().run(feeds, state)
             finally:
-                del self.shadow
+                del self.shadow, _running[-1]
 
     def failure(self, arena: np.ndarray) -> BaseException:
         return self.fault or super().failure(arena)
 
-    def _guarded_call(self, words: int, begin: int, end: int, scratch: int) -> int:
+    def guarded_call(self, words: int, begin: int, end: int, scratch: int) -> int:
         """ctypes would print an exception and carry on."""
         try:
             return self._call(words, begin, end, scratch) if self.fault is None else 1
@@ -153,7 +181,7 @@ class SanitizingRunner(NativeRunner):
 
     def _call(self, words: int, begin: int, end: int, scratch: int) -> int:
         arena, number = (ctypes.c_int64 * 2).from_address(words)
-        call = self.calls[number]
+        call = self.sizes(self.template.calls[number])
         starts = list((ctypes.c_int64 * len(call.ranges)).from_address(words + 16))
         if call.kernel is None:
             for start, (size, _, tag) in zip(starts, call.ranges):
@@ -166,7 +194,7 @@ class SanitizingRunner(NativeRunner):
         self.shadow[scratch - arena :][:scratch_bytes] = 0
         ranges = [*zip(starts, call.ranges), (scratch, _Range(scratch_bytes, READ | WRITE, -1))]
         ranges.append((arguments, _Range(8 * call.argument_count, READ, 0)))
-        entries = [self.checker.address, hooks.NO_FAULT, 0, len(ranges)]
+        entries = [self.template.checker.address, hooks.NO_FAULT, 0, len(ranges)]
         for start, (size, rights, tag) in ranges:
             shadow = self.shadow.ctypes.data + 4 * (start - arena) if 0 <= start - arena < self.size else 0
             entries += (start, start + size, rights, shadow, tag)
@@ -183,7 +211,7 @@ class SanitizingRunner(NativeRunner):
         return status
 
     def _fault(self, call: _Call, ranges: list[tuple[int, _Range]], fault: int, address: int) -> InvalidStateError:
-        site = self.kernels[call.site]
+        site = self.site(call.site)
         start, nearest = min(ranges, key=lambda item: max(item[0] - address, address - item[0] - item[1].size + 1))
         return InvalidStateError(
             f"a fault in staticgraph: {site.kind} kernel {call.site} ({', '.join(site.ops)}) {_FAULTS[fault]}, "

@@ -11,12 +11,13 @@ import numpy as np
 
 from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.graph.kernel import Argument, Call, NativeKernel, Rule, Use
-from staticgraph.executor.native.graph.layout import dense_strides, permuting
+from staticgraph.executor.native.graph.layout import Mode, dense_strides, permuting
 from staticgraph.executor.native.graph.nodes import Node, View
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.kernels.attention import backward, forward
 from staticgraph.executor.native.kernels.attention.blocks import QUERIES, Variant
 from staticgraph.ir.dtypes import bool_, is_float
+from staticgraph.ir.extents import chosen, typical
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 from staticgraph.ops.attention import scale_of
@@ -26,7 +27,7 @@ _WIDTH_UNIT = 4
 _HEADS_PER_THREAD = 6  # from which whole heads are even enough shares
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Attention(NativeKernel):
     """Its inputs are the mask, the key and the train mode, of which any may be a stand-in, and then the arrays."""
 
@@ -34,7 +35,7 @@ class Attention(NativeKernel):
     heads: int
     queries: int
     keys: int
-    mask_starts: np.ndarray  # for each head
+    mask_heads: tuple[Mode, ...]  # where each head's mask starts
     mask_strides: tuple[int, int]
     parts: int = 0  # of a head, in the gradient; 0 for the forward pass
 
@@ -44,7 +45,7 @@ class Attention(NativeKernel):
 
     @property
     def flops(self) -> int:
-        variant, seen = self.variant, min(self.queries, self.keys)
+        variant, seen = self.variant, chosen(min, self.queries, self.keys)
         pairs = self.queries * self.keys
         if variant.is_causal:
             pairs = seen * (seen + 1) // 2 + (self.queries - seen) * self.keys
@@ -57,7 +58,10 @@ class Attention(NativeKernel):
         scratch = (backward if self.parts else forward).scratch_size(self.variant) * itemsize
         shares = use.shares(self.heads * (self.parts or self.blocks), self.flops // (2 * use.target.lanes(itemsize)))
         numbers = [self.queries, self.keys, self.parts, *self.mask_strides]
-        arguments: list[Argument] = [*numbers, self.mask_starts, *use.inputs, *use.outputs]
+        starts = np.zeros(1, np.int64)
+        for size, stride in self.mask_heads:
+            starts = np.add.outer(starts, stride * np.arange(size)).ravel()
+        arguments: list[Argument] = [*numbers, starts, *use.inputs, *use.outputs]
         return [Call(jit.load(generate, use.target, self.variant), arguments, shares, scratch)]
 
 
@@ -82,12 +86,11 @@ def _plan(region: Region, op: Op, operands: list[View]) -> tuple[Attention, list
     """The forward kernel, and its inputs."""
     (q, k, v, mask), attrs = op.operands[:4], op.attrs
     batch, scores = q.shape[:-2], (*q.shape[:-1], k.shape[-2])
-    starts, strides = np.zeros(1, "int64"), (0, 0)
+    outer, strides = [], (0, 0)
     if mask is not None:
         shape = (1,) * (len(scores) - mask.ndim) + mask.shape
-        *outer, row, column = (stride * (size > 1) for size, stride in zip(shape, dense_strides(shape)))
-        offsets = (stride * index for stride, index in zip(outer, np.indices(batch, "int64")))
-        starts, strides = np.ravel(sum(offsets, np.zeros(batch, "int64"))), (row, column)
+        *outer, row, column = (stride * (size != 1) for size, stride in zip(shape, dense_strides(shape)))
+        strides = (row, column)
     variant = Variant(
         q.dtype.name,
         width=q.shape[-1],
@@ -100,7 +103,8 @@ def _plan(region: Region, op: Op, operands: list[View]) -> tuple[Attention, list
     )
     arrays = [_stored(region, view) for view in operands[:3]]
     extras = [arrays[0] if view is None else _stored(region, view) for view in operands[3:6]]
-    return Attention(variant, math.prod(batch), q.shape[-2], k.shape[-2], starts, strides), [*extras, *arrays]
+    kernel = Attention(variant, math.prod(batch), q.shape[-2], k.shape[-2], tuple(zip(batch, outer)), strides)
+    return kernel, [*extras, *arrays]
 
 
 def _stored(region: Region, view: View) -> Node:
@@ -121,18 +125,22 @@ def _translate(region: Region, op: Op, operands: list[View]) -> View:
     return out
 
 
+def _part_count(heads: int, blocks: int, threads: int) -> int:
+    return min(blocks, threads // math.gcd(threads, heads))
+
+
 def _translate_gradient(region: Region, op: Op, operands: list[View]) -> list[View]:
     (kernel, inputs), (q, k, v), (out, g) = _plan(region, op, operands), op.operands[:3], operands[6:]
     statistics = region.packed.get(("statistics", out))
     if statistics is None:  # the forward pass ran in another block, and only its result came here
         out, view = _run_forward(region, kernel, inputs, op.operands[6].spec)
         statistics = view.node
-    is_even = kernel.heads >= _HEADS_PER_THREAD * region.threads
-    parts = 1 if is_even else min(kernel.blocks, region.threads // math.gcd(region.threads, kernel.heads))
+    is_even = typical(kernel.heads) >= _HEADS_PER_THREAD * region.threads
+    parts = 1 if is_even else chosen(_part_count, kernel.heads, kernel.blocks, region.threads)
     sums = [Spec((kernel.heads, parts, math.prod(x.shape[-2:])), x.dtype) for x in (k, v)]
     inputs += [region.dense(g), out.node, statistics]
     grads = region.call("attention", replace(kernel, parts=parts), inputs, [q.spec, *sums])
-    for place, (shape, dtype) in enumerate(sums, 1) if parts > 1 else ():
+    for place, (shape, dtype) in enumerate(sums, 1) if parts != 1 else ():
         total = region.add("sum", shape[0] * shape[2], dtype, [region.look(grads[place], permuting(shape, (0, 2, 1)))])
         total.inner, grads[place] = parts, total.whole
     return [grads[place] for place in op.attrs["wanted"]]

@@ -36,11 +36,13 @@ def geometry_of(x: Spec, weight: Shape, y: Shape | None, attrs: Mapping[str, Any
     (batch, *size, inputs), rank = x.shape, x.ndim - 2
     if rank not in (1, 2) or not len(weight) - 2 == len(stride) == len(dilation) == len(padding) == rank:
         return None
-    if not is_float(x.dtype) or min(*x.shape, *weight, *stride, *dilation) < 1 or min(map(min, padding)) < 0:
+    if not is_float(x.dtype) or any(n < 1 for n in (*x.shape, *weight, *stride, *dilation)):
+        return None
+    if any(n < 0 for pair in padding for n in pair):
         return None
     per_axis = zip(size, padding, dilation, weight[2:], stride)
     positions = [(n + sum(pads) - gap * (taps - 1) - 1) // step + 1 for n, pads, gap, taps, step in per_axis]
-    if inputs != weight[1] * groups or min(positions) < 1 or y not in (None, (batch, *positions, weight[0])):
+    if inputs != weight[1] * groups or any(n < 1 for n in positions) or y not in (None, (batch, *positions, weight[0])):
         return None
     pairs = [*(_pair(n, 1) for n in (size, positions, weight[2:], stride, dilation)), _pair([p[0] for p in padding], 0)]
     return Geometry(x.dtype.name, batch, inputs, weight[0], groups, *pairs)

@@ -13,6 +13,7 @@ from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.kernels.convolution import depthwise, pooling, strided, winograd
 from staticgraph.executor.native.kernels.convolution.geometry import Geometry, geometry_of
 from staticgraph.ir.dtypes import float32
+from staticgraph.ir.extents import chosen
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 from staticgraph.passes.tuning import Tuning
@@ -57,9 +58,13 @@ def _has_kernel(g: Geometry, tuning: Tuning) -> bool:
     return depthwise.applies(g) or winograd.pays(g, tuning)
 
 
+def _workspace_size(kernel: winograd.Convolution | winograd.WeightGradient) -> int:
+    return kernel.workspace_bytes // float32.itemsize
+
+
 def _by_winograd(plan: winograd.Planner, region: Region, g: Geometry, operands: list[View], result: Spec) -> View:
     kernel = plan(g, region.target, region.threads, region.tuning)
-    workspace = Spec((kernel.workspace_bytes // float32.itemsize,), float32)
+    workspace = Spec((chosen(_workspace_size, kernel),), float32)
     return region.call("winograd", kernel, list(map(region.dense, operands)), [result, workspace])[0]
 
 
@@ -91,10 +96,10 @@ def _translate_input_gradient(region: Region, g: Geometry, operands: list[View],
 def _translate_weight_gradient(region: Region, g: Geometry, operands: list[View], result: Spec) -> View:
     if not depthwise.applies(g):
         return _by_winograd(winograd.weight_gradient, region, g, operands, result)
-    parts, taps = depthwise.part_count(g, region.threads), math.prod(g.kernel)
+    parts, taps = chosen(depthwise.part_count, g, region.threads), math.prod(g.kernel)
     kernel, shape = depthwise.DepthwiseWeightGradient(g, parts=parts), (parts, taps, g.groups)
     (sums,) = region.call("depthwise", kernel, list(map(region.dense, operands)), [Spec(shape, result.dtype)])
-    if parts > 1:
+    if parts != 1:
         total = region.add("sum", taps * g.groups, result.dtype, [region.look(sums, permuting(shape, (1, 2, 0)))])
         total.inner, sums = parts, total.whole
     return region.copy(region.look(sums, permuting(shape[1:], (1, 0))))

@@ -27,6 +27,7 @@ from staticgraph.executor.native.kernels.matmul.shapes import best_panel, talles
 from staticgraph.executor.native.kernels.matmul.work import round_up
 from staticgraph.executor.native.kernels.stages import Moved, Scratch, Stage, Word, staged_call
 from staticgraph.executor.native.target import Target
+from staticgraph.ir.extents import typical
 from staticgraph.passes.tuning import Tuning
 
 _ITEM = 4
@@ -54,7 +55,7 @@ def pays(g: Geometry, tuning: Tuning) -> bool:
         return False
     filters, tiles = g.inputs * g.outputs, _tile_count(g.batch, g.positions)
     cost = tiles * (PLANES * filters + _TILE_COST * (g.inputs + g.outputs)) + _FILTER_COST * filters
-    return cost * tuning.min_winograd_gain < TAPS * filters * g.batch * math.prod(g.positions)
+    return typical(cost) * tuning.min_winograd_gain < typical(TAPS * filters * g.batch * math.prod(g.positions))
 
 
 class _Image(NamedTuple):

@@ -7,6 +7,7 @@ import math
 from staticgraph.executor.native.kernels.linalg import lanes
 from staticgraph.executor.native.kernels.linalg.batches import Batch, batch_of, rule
 from staticgraph.executor.native.kernels.linalg.lanes import Builder, Stored, across_the_batch
+from staticgraph.ir.extents import holds_extents, typical
 from staticgraph.ir.graph import Op
 
 _MIN_ENTRIES = 8
@@ -16,7 +17,9 @@ _MAX_ELEMENTS = 108  # of both operands and the result together
 def is_tiny(op: Op) -> bool:
     (a, b), (result,) = op.operands, op.outputs
     elements = sum(math.prod(x.shape[-2:]) for x in (a, b, result))
-    return elements <= _MAX_ELEMENTS and math.prod(b.shape[:-2]) >= _MIN_ENTRIES
+    return (
+        not holds_extents(elements) and elements <= _MAX_ELEMENTS and typical(math.prod(b.shape[:-2])) >= _MIN_ENTRIES
+    )
 
 
 @across_the_batch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator
 
@@ -11,13 +12,15 @@ from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.graph.describe import Loop
 from staticgraph.executor.native.graph.kernel import Argument, Call, NativeKernel, Use
 from staticgraph.executor.native.graph.loop_ir import Kernel
-from staticgraph.executor.native.graph.nodes import Control
+from staticgraph.executor.native.graph.nodes import Control, Guard
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.kernels.loop.emit import generate_loop
 from staticgraph.executor.native.kernels.loop.spreading import spread
 from staticgraph.executor.native.kernels.loop.vectorize import Vectorized, vectorize
-from staticgraph.ir.extents import typical
+from staticgraph.ir.extents import SPREAD, Extent, Sizes, typical
 from staticgraph.ops.gathering import RequirementError, index_error
+from staticgraph.passes.lower.step import sized_op
+from staticgraph.passes.tiling.shares import stretched
 
 _LEAST_PREFETCHED = 1 << 13  # elements
 
@@ -53,8 +56,19 @@ class LoopKernel(NativeKernel):
         kernel, rows = self.kernel, self.sizes[0]
         tasks = -(-rows // kernel.lanes) if kernel.axis == 0 else rows
         # A scatter's writes must happen in order, unless each step of the first loop has places of its own.
-        is_scatter = any(store.indices and not store.strides[0] for store in kernel.stores)
-        return [Call(self.code, self.arguments, ((tasks,),) if is_scatter else use.shares(tasks, self.work))]
+        if any(store.indices and not store.strides[0] for store in kernel.stores):
+            return [Call(self.code, self.arguments, ((tasks,),))]
+        size = math.prod(self.sizes)
+        if not isinstance(size, Extent):
+            return [Call(self.code, self.arguments, use.shares(tasks, self.work))]
+        shares = stretched(use.shares(typical(tasks), self.work * SPREAD), tasks)
+        least_shared = 2 * use.tuning.min_work_per_thread * typical(size) // max(self.work, 1)
+        return [Call(self.code, self.arguments, shares, surplus=size - least_shared)]
+
+    def sized(self, sizes: Sizes) -> LoopKernel:
+        other = copy.copy(self)
+        other.guards = {i: Guard(sized_op(guard.op, sizes)) for i, guard in self.guards.items()}
+        return other
 
     def failure(self, status: int, value: int) -> Error:
         op = self.guards[status - 1].op

@@ -14,12 +14,11 @@ from staticgraph.executor.native.codegen.transposing import run_length
 from staticgraph.executor.native.graph.loop_ir import Kernel, Word, dependencies, is_crosswise, loops_of
 from staticgraph.executor.native.graph.nodes import REDUCTIONS, RUNNING
 from staticgraph.executor.native.target import Target
-from staticgraph.ir.extents import Extent, divides, replace_extents, typical
+from staticgraph.ir.extents import Extent, divides, generous, replace_extents, typical
 
 MAX_UNROLLED_STEPS = 4
 MAX_KEPT_ROW = 4096  # of costly values that wait on the stack for another pass
 _SHORT_ROW = 256
-_SPREAD = 4  # how many times its typical size an open one may well be
 _MAX_FLOAT32_TERMS = 256  # in one running sum
 _ALWAYS_MASKED_SIZE = 1024  # up to which one masked kernel serves every size, where masks are cheap
 _GATHER_COST, _SCATTER_COST = 0.8, 2  # per lane
@@ -65,7 +64,7 @@ def vectorize(kernel: Kernel, target: Target, min_blocked_size: int) -> Vectoriz
 
     fixed = ordered(exact)[1:]
     has_open_row = kernel.is_epilogue or sums_rows or (fixed and isinstance(fixed[-1], Extent))
-    terms = math.prod(typical(size) * (_SPREAD if isinstance(size, Extent) else 1) for size in exact[outer:])
+    terms = math.prod(map(generous, exact[outer:]))
     kernel = kernel._replace(
         sizes=(0, *fixed[:-1], 0) if has_open_row else (0, *fixed),
         values=tuple(value._replace(strides=ordered(value.strides)) for value in values),

@@ -10,7 +10,8 @@ import math
 from typing import NamedTuple
 
 from staticgraph.executor.native.kernels.matmul.product import Product
-from staticgraph.passes.tiling.shares import part_count
+from staticgraph.ir.extents import typical
+from staticgraph.passes.tiling.shares import divided, part_count
 from staticgraph.passes.tuning import MatmulTuning
 
 _SIDE_PER_THREAD = 64  # rows or columns, from which a thread reads little that the others read too
@@ -25,17 +26,18 @@ class Part(NamedTuple):
 def split_depth(product: Product, threads: int, tuning: MatmulTuning) -> list[Part]:
     """Products whose results add up to this one's: even parts of its terms, then any left over. Or none."""
     size = math.prod(level[0] for level in (*product.batch, product.m, product.n))
-    wanted = min(threads, math.prod(level[0] for level in product.k) // tuning.min_part_depth)
-    longer_side = max(size // product.n[0], product.n[0])
-    if wanted < 2 or size >= threads * tuning.min_result_per_thread or longer_side >= threads * _SIDE_PER_THREAD:
+    wanted = min(threads, typical(math.prod(level[0] for level in product.k)) // tuning.min_part_depth)
+    longer_side = max(typical(size // product.n[0]), typical(product.n[0]))
+    is_large = typical(size) >= threads * tuning.min_result_per_thread or longer_side >= threads * _SIDE_PER_THREAD
+    if wanted < 2 or is_large:
         return []
     outer: list[tuple[int, int, int]] = []
     level, *inner = product.k
-    while inner and level[0] <= wanted:
+    while inner and type(level[0]) is int and level[0] <= wanted:
         outer, wanted, (level, *inner) = [*outer, level], wanted // level[0], inner
     length, a, b = level
     count = part_count(length, wanted, wanted)
-    each, rest = divmod(length, count)
+    each, rest = divided(length, count)
     batch, copies = product.batch, 1
     for number, a_stride, b_stride in reversed([*outer, (count, a * each, b * each)]):
         batch, copies = ((number, a_stride, b_stride, size * copies), *batch), copies * number

@@ -18,6 +18,7 @@ from staticgraph.executor.native.kernels.matmul.deep import Part, split_depth
 from staticgraph.executor.native.kernels.matmul.plan import plan_packing, plan_product
 from staticgraph.executor.native.kernels.matmul.product import Product, Routine
 from staticgraph.ir.dtypes import is_float
+from staticgraph.ir.extents import holds_extents, replace_extents, typical
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 
@@ -136,8 +137,10 @@ def _packed_outside(region: Region, product: Product, b: View, repeats: int) -> 
     if repeats < (_REPEATS_WORTH_PACKING if product.n[1] == 1 else 2):
         return None
     key = (b.node, b.layout, product.n, tuple(size for size, _, _ in product.k), product.batch and product.batch[0][2])
+    if holds_extents(key[1:]):
+        return None
     if key not in region.packed:
-        plan = plan_packing(product, region.target, region.threads, region.tuning.matmul)
+        plan = plan_packing(replace_extents(product, typical), region.target, region.threads, region.tuning.matmul)
         if plan is None:
             return None
         (routine, size), dtype = plan, b.node.dtype
