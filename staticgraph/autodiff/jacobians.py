@@ -64,7 +64,7 @@ def _for_each_index(function: Pass, count: Size) -> list[Value]:
 def _has_only_built_in_rules(ys: Sequence[Value], xs: Sequence[Value]) -> bool:
     """Those are linear in their cotangents and can be transposed. A user's may be anything."""
     path, _ = ReverseWalk(xs).find_path([y.primary for y in ys])
-    blocks = [block for op in path for child in getattr(op, "blocks", ()) for block in child.walk()]
+    blocks = [block for op in path for child in op.blocks for block in child.walk()]
     ops = [*path, *(op for block in blocks for op in block.ops)]
     return not any(has_users_rule(op.definition) for op in ops)
 

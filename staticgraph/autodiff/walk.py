@@ -37,7 +37,7 @@ class ReverseWalk:
             settle(context.block.program)
         targets = [target.primary for target in targets]
         path, active = self.find_path(targets)
-        self.order = 1 + max([0] + [op.origin.order for op in path if hasattr(op, "origin")])
+        self.order = 1 + max([0] + [op.origin.order for op in path if op.origin is not None])
         sources, totals = set(self.sources), {}
         with using(reads_latest=False, origin=context.origin):
             for target, seed in zip(targets, seeds, strict=True):
@@ -75,7 +75,7 @@ class ReverseWalk:
 
     def enter(self, op: Any) -> None:
         """Label what is recorded next as part of the gradient of `op`."""
-        origin = getattr(op, "origin", None)
+        origin = None if op is None else op.origin
         if origin is not None:  # a nested walk's ops were recorded for this gradient, so they are labelled already
             context.origin = origin if self.first >= 0 else origin._replace(role="backward", order=self.order)
 

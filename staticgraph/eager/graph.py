@@ -55,6 +55,7 @@ class Node:
     """One eager op. `operands` has a Vertex for each input that needs a gradient, and None for the others."""
 
     __slots__ = ("definition", "attrs", "operands", "arrays", "results", "kernel", "serial", "_outputs")
+    origin, blocks = None, ()  # which a recorded op has
 
     def __init__(
         self,

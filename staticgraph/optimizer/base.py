@@ -17,13 +17,11 @@ from staticgraph.errors import (
     InvalidTypeError,
     InvalidValueError,
     UnsupportedError,
-    user_source,
-    warn,
 )
 from staticgraph.executor.locks import this_thread
 from staticgraph.executor.scope import Scope
 from staticgraph.hints import hints_members
-from staticgraph.ir.context import context, current_block, default_main_program, default_startup_program, using
+from staticgraph.ir.context import context, current_block, default_startup_program, using
 from staticgraph.ir.dims import RealDim, format_shape, shapes_may_equal
 from staticgraph.ir.dtypes import float64, is_complex, real_dtype
 from staticgraph.ir.graph import Variable
@@ -46,6 +44,7 @@ from staticgraph.optimizer.groups import (
     key_of,
 )
 from staticgraph.optimizer.lr import LRScheduler
+from staticgraph.optimizer.recorded import statistics_updates, warn_if_minimized
 from staticgraph.optimizer.state import EagerState, ProgramState, State
 
 Rate = float | LRScheduler
@@ -61,33 +60,6 @@ class TrainStep(NamedTuple):
 
     updates: list[Value]
     params_grads: list[tuple[Value, Value]]
-
-
-def _is_batch_statistic(value: Variable) -> bool:
-    op = value.op
-    if op is not None and op.type == "cast" and op.origin.op_type == "cast":
-        op = op.operands[0].op
-    return op is not None and op.origin.op_type == "batch_norm"  # origins outlive decomposition
-
-
-def _statistics_updates(losses: Sequence[Variable]) -> list[Variable]:
-    """The updates of running statistics by the batch norms that the losses pass through."""
-    recorded, read = default_main_program().global_block().ops, set(losses)
-    for op in reversed(recorded):
-        if op.type != "update" and not read.isdisjoint(op.outputs):
-            read.update(op.inputs)
-    updates = [op for op in recorded if op.type == "update" and op.operands[0] in read]
-    return [op.outputs[0] for op in updates if _is_batch_statistic(op.operands[1])]
-
-
-def _warn_if_minimized(loss: Value, parameters: Sequence[Variable]) -> None:
-    earlier = parameters[0].block.program.minimized.setdefault(loss.name, {})
-    if name := next((parameter.name for parameter in parameters if parameter.name in earlier), None):
-        warn(
-            f"minimize: the loss {loss.name!r} was already minimized at {earlier[name]}, so a run now updates {name!r} "
-            "twice, unless updates=[step] chooses. minimize records a step once, and each exe.run takes it"
-        )
-    earlier.update(dict.fromkeys([parameter.name for parameter in parameters], user_source()))
 
 
 def _in_pairs(grad: Value | Rows) -> Value | Rows:
@@ -171,7 +143,7 @@ class Optimizer:
     ) -> TrainStep:
         """Record the gradients of `loss` and the updates. The result unpacks as `(updates, params_grads)`."""
         pairs = self.backward(loss, parameters, no_grad_set=no_grad_set, checkpoints=checkpoints)
-        _warn_if_minimized(loss, [parameter for parameter, _ in pairs])
+        warn_if_minimized(loss, [parameter for parameter, _ in pairs])
         return self.apply_gradients(pairs, loss=loss)
 
     def backward(
@@ -208,7 +180,7 @@ class Optimizer:
         with using(block=block, role="optimize"):
             parameters = find_variables([parameter for parameter, _ in pairs], "parameter")
             pairs = self._checked([(parameter, grad) for parameter, (_, grad) in zip(parameters, pairs)])
-            statistics = [] if loss is None else _statistics_updates(find_variables(loss, "loss"))
+            statistics = [] if loss is None else statistics_updates(find_variables(loss, "loss"))
             key = (default_startup_program().serial, frozenset((p.name, p.spec) for p in parameters))
             if key not in self._program_states:
                 self._program_states[key] = ProgramState(type(self).__name__.lower(), parameters)

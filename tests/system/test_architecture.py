@@ -12,7 +12,7 @@ LAYERS = ["errors", "hints", "ir", "ops", "autodiff", "passes", "executor"]
 # These offer a higher layer's function as a method, or need one of the ops that are built on them. They call it through
 # `import staticgraph as sg`, which finds nothing until the package has loaded, and so cannot disturb the order.
 CALL_UPWARD = {
-    "ir/graph.py", "ir/program.py", "ir/value.py", "ops/apply.py", "ops/operands.py",
+    "ir/graph.py", "ir/program.py", "ir/value.py", "ir/variable.py", "ops/apply.py", "ops/operands.py",
     "ops/elementwise.py", "ops/numpy_protocol.py", "ops/registry.py", "ops/views.py",
     "autodiff/results.py",
 }  # fmt: skip

@@ -38,7 +38,7 @@ def path_between(sources: Sequence[Value], targets: Sequence[Value], first: int 
     """The ops from the sources to the targets, in order, each with its origin. Those before `first` are not entered."""
     ops, _ = ReverseWalk(sources, first=first).find_path([target.primary for target in targets])
     for op in ops:
-        origin = getattr(op, "origin", None)
+        origin = op.origin
         with labelled(origin, 1):
             parts = list(parts_in_order(call_of(op)))
         yield from ((part, origin) for part in parts)
