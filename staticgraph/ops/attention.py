@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from staticgraph.errors import InvalidTypeError
-from staticgraph.ir.dims import may_equal, shapes_may_equal
+from staticgraph.ir.dims import broadcast_shapes, may_equal, shapes_may_equal
 from staticgraph.ir.dtypes import bool_, is_integer
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Value, ValueLike
 from staticgraph.ops.activations import MASKED_SOFTMAX, softmax, softmax_gradient
 from staticgraph.ops.apply import public
 from staticgraph.ops.axes import AxisRule, Split, over_leading_axes
-from staticgraph.ops.creation import diagonal_offsets
+from staticgraph.ops.creation import arange, diagonal_offsets
 from staticgraph.ops.dropout import DROPOUT
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.inference import expect
@@ -31,8 +31,21 @@ def scale_of(q: Value, scale: Any) -> Any:
     return scale if scale is not None else 1 if q.shape[-1] == 0 else q.shape[-1] ** -0.5
 
 
+def _check_shapes(q: Value, k: Value, v: Value) -> None:
+    fits = min(q.ndim, k.ndim, v.ndim) >= 2
+    fits = fits and may_equal(q.shape[-1], k.shape[-1]) and may_equal(k.shape[-2], v.shape[-2])
+    expect(fits, "q, k and v of shapes [...,L,E], [...,S,E] and [...,S,V]", q, k, v)
+
+
+def _product(a: Value, b: Value, attn_mask: Value | None) -> Value:
+    """For one query, as in decoding, a sum fuses with the clearing of hidden rows. A matmul would need a copy."""
+    if attn_mask is None or a.shape[-2] != 1:
+        return MATMUL(a, b)
+    return (a.mT * b).sum(-2, keepdims=True)
+
+
 def _weights(q: Value, k: Value, attn_mask: Value | None, is_causal: bool, scale: Any) -> Value:
-    scores = MATMUL(q, k.mT) * scale_of(q, scale)
+    scores = _product(q, k.mT, attn_mask) * scale_of(q, scale)
     if is_causal:
         scores = where(diagonal_offsets(*scores.shape[-2:]) <= 0, scores, -float("inf"))
     if attn_mask is None:
@@ -86,11 +99,9 @@ def _ATTENTION(
     q: Value, k: Value, v: Value, attn_mask: Value, key: Value, training: Value,
     is_causal: bool, dropout_p: float, scale: Any,
 ) -> Value:  # fmt: skip
-    fits = min(q.ndim, k.ndim, v.ndim) >= 2
-    fits = fits and may_equal(q.shape[-1], k.shape[-1]) and may_equal(k.shape[-2], v.shape[-2])
-    expect(fits, "q, k and v of shapes [...,L,E], [...,S,E] and [...,S,V]", q, k, v)
+    _check_shapes(q, k, v)
     weights = _weights(q, k, attn_mask, is_causal, scale)
-    return MATMUL(weights if key is None else DROPOUT(weights, key, training, p=dropout_p), v)
+    return _product(weights if key is None else DROPOUT(weights, key, training, p=dropout_p), v, attn_mask)
 
 
 def _for_each_query_head(x: Value, q: Value) -> Value:
@@ -101,6 +112,20 @@ def _for_each_query_head(x: Value, q: Value) -> Value:
         with_shape(x, (*batch, heads, 1, length, width)), (*batch, heads, q.shape[-3] // heads, length, width)
     )
     return with_shape(copies, (*batch, q.shape[-3], length, width))
+
+
+def _without_hidden_rows(q: Value, k: Value, v: Value, attn_mask: Value | None, is_causal: bool) -> list[Value]:
+    """The keys and values, with zeros for those that no query may see: a weight of 0 would turn an inf into NaN."""
+    _check_shapes(q, k, v)
+    rows, queries, keys = [k, v], q.shape[-2], k.shape[-2]
+    if is_causal and keys != queries:
+        rows = [where(arange(keys)[:, None] < queries, x, 0) for x in rows]
+    if attn_mask is not None:
+        check_broadcast(attn_mask.shape, (*broadcast_shapes(q.shape[:-2], k.shape[:-2]), queries, keys))
+        is_seen = attn_mask if attn_mask.dtype is bool_ else attn_mask != -float("inf")
+        is_seen = is_seen.any(-2) if is_seen.ndim > 1 else is_seen
+        rows = [where(is_seen[..., None], x, 0) for x in rows]
+    return rows
 
 
 @public
@@ -117,7 +142,8 @@ def scaled_dot_product_attention(
 ) -> Value:
     """`softmax(q @ k.mT * scale + mask) @ v`, where `scale` is by default one over the root of the width.
 
-    A bool mask is true where a query may look, and a float one is added. A query that may look nowhere gives zeros.
+    A bool mask is true where a query may look, and a float one is added. A query that may look nowhere gives zeros,
+    and a key or value that no query may see counts for nothing, even if it is infinite.
     With `enable_gqa`, neighbouring query heads (axis -3) share a key and value head.
 
     >>> mixed = sg.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -132,4 +158,5 @@ def scaled_dot_product_attention(
         attn_mask = as_value(attn_mask, bool_ if dtype is bool_ else q.dtype)
     dropout_p, scale = as_real(dropout_p, "dropout_p"), None if scale is None else as_real(scale, "scale")
     randomness = (next_key(), TRAIN_MODE()) if dropout_p else (None, None)
+    k, v = _without_hidden_rows(q, k, v, attn_mask, is_causal)
     return _ATTENTION(q, k, v, attn_mask, *randomness, is_causal=bool(is_causal), dropout_p=dropout_p, scale=scale)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,12 +27,18 @@ from staticgraph.ops.registry import (
     holomorphic,
     per_input,
 )
+from staticgraph.ops.roots import smooth_even_function
 
 __all__ = [
     "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "cos", "cosh", "erf", "exp", "expm1",
     "hypot", "i0", "i0e", "i1", "i1e", "log", "log10", "log1p", "log2", "logaddexp", "rsqrt", "sigmoid", "sin", "sinh",
     "sqrt", "tan", "tanh",
 ]  # fmt: skip
+
+_TERMS = range(1, 5)  # for derivatives up to the ninth
+_COS_SERIES = [(-1) ** k / math.factorial(2 * k) for k in _TERMS]
+_COSH_SERIES = [1 / math.factorial(2 * k) for k in _TERMS]
+_I0_SERIES = [1 / (2**k * math.factorial(k)) ** 2 for k in _TERMS]
 
 
 class Unary(Protocol):
@@ -53,12 +59,17 @@ def unary(
     finiteness: Finiteness = UNKNOWN,
     is_costly: bool = True,
     accepts: Category = FLOAT,
+    series: Sequence[float] = (),
 ) -> Unary:
-    """Define a primitive of one operand with the gradient `rule(g, out, x)`, and return its public function."""
+    """Define a primitive of one operand with the gradient `rule(g, out, x)`, and return its public function.
+
+    An even function gives its `series` in the square, without the constant.
+    """
     definition = pointwise(name, 1, accepts, compute, rule, finiteness=finiteness, is_costly=is_costly)
 
     def function(x: ValueLike) -> Value:
-        return definition(promote(x, floating=True, or_complex=COMPLEX in accepts)[0])
+        (x,) = promote(x, floating=True, or_complex=COMPLEX in accepts)
+        return smooth_even_function(definition(x), x, series) if series else definition(x)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
@@ -96,13 +107,13 @@ log1p = analytic("log1p", "`log(1 + x)`, exact near 0.", np.log1p, lambda g, y, 
 log2 = analytic("log2", "The logarithm to base 2.", np.log2, lambda g, y, x: g / (x * math.log(2)), PASSES_ON)
 log10 = analytic("log10", "The logarithm to base 10.", np.log10, lambda g, y, x: g / (x * math.log(10)), PASSES_ON)
 sin = analytic("sin", "The sine.", np.sin, lambda g, y, x: g * cos(x), MIRRORS)
-cos = analytic("cos", "The cosine.", np.cos, lambda g, y, x: -g * sin(x), MIRRORS)
+cos = analytic("cos", "The cosine.", np.cos, lambda g, y, x: -g * sin(x), MIRRORS, series=_COS_SERIES)
 tan = analytic("tan", "The tangent.", np.tan, lambda g, y, x: g * (1 + y * y), PASSES_ON)
 arcsin = unary("arcsin", "The inverse sine.", np.arcsin, lambda g, y, x: g / sqrt((1 - x) * (1 + x)), PASSES_ON)
 arccos = unary("arccos", "The inverse cosine.", np.arccos, lambda g, y, x: -g / sqrt((1 - x) * (1 + x)), PASSES_ON)
 arctan = unary("arctan", "The inverse tangent.", np.arctan, lambda g, y, x: g / (1 + x * x), KEEPS_FINITE)
 sinh = analytic("sinh", "The hyperbolic sine.", np.sinh, lambda g, y, x: g * cosh(x), PASSES_ON)
-cosh = analytic("cosh", "The hyperbolic cosine.", np.cosh, lambda g, y, x: g * sinh(x), PASSES_ON)
+cosh = analytic("cosh", "The hyperbolic cosine.", np.cosh, lambda g, y, x: g * sinh(x), PASSES_ON, series=_COSH_SERIES)
 tanh = analytic("tanh", "The hyperbolic tangent.", np.tanh, _tanh_gradient, KEEPS_FINITE)
 arcsinh = unary("arcsinh", "The inverse of `sinh`.", np.arcsinh, lambda g, y, x: g / hypot(x, 1), MIRRORS)
 arccosh = unary(
@@ -219,7 +230,8 @@ _I1E = composite("i1e")(lambda x: _BESSEL_I(x, order=1, scaled=True))
 @public
 def i0(x: ValueLike) -> Value:
     """The modified Bessel function of the first kind, of order 0."""
-    return _I0(as_float(x))
+    x = as_float(x)
+    return smooth_even_function(_I0(x), x, _I0_SERIES)
 
 
 @public

@@ -2,11 +2,12 @@
 
 Every derivative of `norm(x)` at 0 is taken to be 0, so the chain rule alone gives `norm(x) ** 2` no curvature there.
 Squaring a root therefore adds a term that is 0 everywhere, and that has the missing derivatives where the root is 0.
+So does an even function such as `cos`, which is a series in the square.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from staticgraph.ir.context import context, using
@@ -44,12 +45,15 @@ def _missing_term(value: Value, path: list[int], times: int) -> Value | None:
     return term
 
 
-def _completed(result: Value, value: Value, path: list[int] | None, times: int, power: int = 1) -> Value:
+def _missing_square(result: Value, value: Value, path: list[int] | None, times: int) -> Value | None:
     if path is None or not context.is_grad_enabled or not is_float(result.dtype):
-        return result
+        return None
     with using(reads_latest=False):
-        term = _missing_term(value, path, times)
-    if term is None:
+        return _missing_term(value, path, times)
+
+
+def _completed(result: Value, value: Value, path: list[int] | None, times: int, power: int = 1) -> Value:
+    if (term := _missing_square(result, value, path, times)) is None:
         return result
     term = term if power == 1 else POWER(term, as_value(power, term.dtype))
     return ADD(result, where(result == 0, term, 0) if path else term)  # a scale may be infinite
@@ -58,6 +62,16 @@ def _completed(result: Value, value: Value, path: list[int] | None, times: int, 
 def smooth_power(result: Value, base: Value, exponent: int) -> Value:
     """`result`, which is an even power of `base`, with all its derivatives if that is a root or a multiple of one."""
     return _completed(result, base, _path(base, is_root), times=2, power=exponent // 2)
+
+
+def smooth_even_function(result: Value, x: Value, series: Sequence[float]) -> Value:
+    """`result`, which is a constant plus `series[k] * x ** (2 * k + 2)` near 0, with those derivatives at a root."""
+    if (square := _missing_square(result, x, _path(x, is_root), times=2)) is None:
+        return result
+    square, terms = where(x == 0, square, 0), as_value(0, result.dtype)
+    for coefficient in reversed(series):
+        terms = MULTIPLY(terms + coefficient, square)
+    return ADD(result, terms)
 
 
 def smooth_product(result: Value, x: Value, y: Value) -> Value:

@@ -179,6 +179,40 @@ def test_the_square_of_a_root_is_smooth_at_zero(square, hessian):
             np.testing.assert_allclose(got, -0.5 * np.array(hessian), atol=1e-6)
 
 
+@pytest.mark.parametrize(("even", "second", "fourth"), [(sg.cos, -1, 1), (sg.cosh, 1, 1), (sg.i0, 1 / 2, 3 / 8)])
+def test_an_even_function_of_a_root_is_smooth_at_zero(even, second, fourth):
+    def curvature(x):
+        x.stop_gradient = False
+        return sg.hessian(even(3 * sg.norm(x)), x)
+
+    for point in (0.0, 1e-6):
+        x = np.array([point, -2 * point])
+        for got in (curvature(sg.to_tensor(x)).numpy(), evaluate("numpy", curvature, x)):
+            np.testing.assert_allclose(got, 9 * second * np.eye(2), atol=1e-6)
+    x = sg.to_tensor(np.zeros(1), stop_gradient=False)
+    assert sg.derivative(even(abs(x)), x, order=4).item() == pytest.approx(fourth)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("hiding", ["bool", "float", "causal"])
+def test_a_key_and_value_that_no_query_sees_count_for_nothing(mode, hiding, queries):
+    is_seen = np.arange(5) < queries if hiding == "causal" else np.array([True, False, True, True, False])
+    mask = {"bool": is_seen, "float": np.where(is_seen, 0, -INF), "causal": None}[hiding]
+
+    def attend(x):
+        return sg.scaled_dot_product_attention(x[0, :queries], x[1], x[2], mask, hiding == "causal") ** 2
+
+    def attend_to_the_seen(x):
+        seen = np.flatnonzero(is_seen)
+        return sg.scaled_dot_product_attention(x[0, :queries], x[1][seen], x[2][seen], None, hiding == "causal") ** 2
+
+    clean = np.random.default_rng(0).normal(size=(3, 5, 4))
+    dirty = clean.copy()
+    dirty[1:, ~is_seen] = [INF, -INF, np.nan, INF]
+    for got, expected in zip(orders(mode, attend, dirty), orders("eager", attend_to_the_seen, clean), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-12)
+
+
 def test_a_fourth_power_of_a_root_is_smooth_at_zero():
     x = sg.to_tensor(np.zeros(1), stop_gradient=False)
     assert sg.derivative(sg.norm(x) ** 4, x, order=4).item() == 24
