@@ -16,6 +16,7 @@ import numpy as np
 
 from staticgraph.errors import NonFiniteError
 from staticgraph.executor.nan.alarm import is_finite, new_faults
+from staticgraph.executor.nan.iterations import Iterations
 from staticgraph.executor.profiling import TimedInterpreter
 from staticgraph.ir.dtypes import is_complex, is_inexact
 from staticgraph.ir.graph import Block, Op, Origin, Variable
@@ -78,6 +79,18 @@ class NanFinder(TimedInterpreter):
     def __init__(self, step: Step) -> None:
         super().__init__(step)
         self.user_ops = {block: _user_ops(block, {*step.results, *block.outputs}) for block in step.block.walk()}
+        self.iterations = Iterations(step.block)
+
+    def scan(self, op: Op, operands: list[Any]) -> list[np.ndarray]:
+        if operands[0] is not None:
+            self.iterations.count(op, int(operands[0]))
+        return super().scan(op, operands)
+
+    def call(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
+        if not block.is_loop or block.op is None:
+            return super().call(block, arguments)
+        with self.iterations.at(block.op, int(arguments[0])):
+            return super().call(block, arguments)
 
     def run_ops(self, block: Block, values: dict[Any, Any]) -> None:
         is_whole_step = block is self.step.block
@@ -125,7 +138,8 @@ class NanFinder(TimedInterpreter):
                     faults[output] = _Fault(op, index, is_from_mask and not np.isnan(result[new]).any())
         for output in user_op.results:
             if output in faults and not faults[output].is_from_mask:
-                raise _error(user_op, output, faults[output], values)
+                clauses = [_explain(user_op, output, faults[output], values), self.iterations.describe()]
+                raise NonFiniteError("; ".join(filter(None, clauses)), user_op.origin.source)
 
 
 def _has_nan(array: np.ndarray) -> bool:
@@ -136,7 +150,7 @@ def _where(origin: Origin) -> str:
     return os.path.basename(origin.source) + (f", scope {origin.scope}" if origin.scope else "")
 
 
-def _error(user_op: _UserOp, result: Variable, fault: _Fault, values: dict[Any, Any]) -> NonFiniteError:
+def _explain(user_op: _UserOp, result: Variable, fault: _Fault, values: dict[Any, Any]) -> str:
     origin, array = user_op.origin, values[result]
     index: tuple[int, ...] | None = None
     if fault.op.definition.kind is Kind.POINTWISE and fault.op.outputs[0].shape == result.shape:
@@ -157,7 +171,7 @@ def _error(user_op: _UserOp, result: Variable, fault: _Fault, values: dict[Any, 
         verb = "it read" if is_gradient else "its input was" if len(shown) == 1 else "its inputs were"
         listed = " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
         message += f"; {verb} {listed}" + (f" at {list(index)}" if index else "")
-    return NonFiniteError(message, origin.source)
+    return message
 
 
 def _without_own_constants(user_op: _UserOp) -> list[Variable]:

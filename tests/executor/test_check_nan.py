@@ -1,4 +1,5 @@
 import logging
+import re
 import sys
 
 import numpy as np
@@ -78,12 +79,33 @@ def test_scan_body_and_its_gradient(exe, main):
         lines.append(line)
         return sg.tanh(root), None
 
-    last, _ = sg.scan(step, sg.zeros([]), xs)
+    (last, _), loop = sg.scan(step, sg.zeros([]), xs), f"the loop at test_check_nan.py:{here()}"
     (grad,) = sg.gradients(last, xs)
     message = failure(exe, main, {xs: [0, 0, -4, 1]}, [last], lines[0])
-    assert message == "NaN in sqrt, HERE; its input was -4"
+    assert message == f"NaN in sqrt, HERE; its input was -4; in iteration 2 of {loop}"
     message = failure(exe, main, {xs: [0, 1, 1, 1]}, [grad], lines[0])
-    assert message == "inf in the gradient of sqrt, HERE; its input was 0"
+    assert message == f"inf in the gradient of sqrt, HERE; its input was 0; in iteration 0 of {loop}"
+
+
+@pytest.mark.parametrize("checkpoint", [None, 4])
+@pytest.mark.parametrize("kind", ["scan", "reversed", "while_loop"])
+def test_the_iteration_is_the_users_own(kind, checkpoint, main):
+    xs, exe = sg.data("xs", ["n", 2]), sg.Executor("numpy", check_nan=True)
+
+    def step(total, row):
+        return sg.scan(lambda total, x: (total / 2 + sg.sqrt(x), None), total, row)
+
+    if kind == "while_loop":
+        body = lambda i, total: [i + 1, step(total, xs[i])[0]]
+        _, y = sg.while_loop(lambda i, total: i < xs.shape[0], body, [0, 0.0], checkpoint)
+    else:
+        y, _ = sg.scan(step, 0.0, xs, reverse=kind == "reversed", checkpoint=checkpoint)
+    (grad,) = sg.gradients(y, xs)
+    for fetch, spoilt in ((y, -1), (grad, 0)):
+        for row in (2, 7, 9):
+            feed = np.ones((11, 2))
+            feed[row, 1] = spoilt
+            assert re.findall(r"iteration (\d+)", failure(exe, main, {xs: feed}, [fetch])) == ["1", str(row)]
 
 
 def test_a_loop_that_a_nan_would_never_end(exe, main):
