@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,17 +14,13 @@ class EffectLog:
     """A run starts again when a loop outgrows its capacity. It then meets the same effects in the same order."""
 
     def __init__(self) -> None:
-        self.met, self.done = 0, 0.0  # by this attempt, and by the earlier ones
+        self.met = self.done = 0  # by this attempt, and by the earlier ones
 
     def start(self) -> None:
         self.met = self.done = 0
 
     def start_again(self) -> None:
         self.met, self.done = 0, max(self.done, self.met)
-
-    def mute(self) -> None:
-        """Until the next start."""
-        self.done = math.inf
 
     def perform(self, definition: OpDef, x: np.ndarray, attrs: Mapping[str, Any]) -> None:
         assert definition.compute is not None

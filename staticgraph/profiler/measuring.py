@@ -33,6 +33,8 @@ def profile(
 
     >>> print(sg.profile(main, exe, feed={"x": batch}, fetch_list=[loss]))
     """
+    if callable(program):
+        raise InvalidTypeError("profile: expected a Program; a converted function or layer has .profile(*arguments)")
     check_program(program, "profile")
     if not isinstance(executor, Executor):
         raise InvalidTypeError(f"profile: expected an Executor, got {type(executor).__name__}")
@@ -47,7 +49,7 @@ def profile(
         start = {slot.name: original[slot] for slot in step.reads if slot in original}
     own.scope.update(start)
     own.run(program, feed, fetch_list, updates=updates)  # it warms the caches, and finds how long its loops are
-    _, arrays, plan = own.prepare(program, feed, fetch_list, updates)
+    request, arrays, plan = own.prepare(program, feed, fetch_list, updates)
     runner = plan.runner
 
     def timed_run() -> float:
@@ -55,6 +57,7 @@ def profile(
         for slot in plan.step.writes:
             if slot in plan.step.reads:
                 own.scope.arrays[slot.name][...] = start.get(slot.name, slot.initial)
+        request.selection.effects.start_again()  # the first run has printed
         began = time.perf_counter()
         plan.run(arrays, own.scope)
         return time.perf_counter() - began

@@ -14,12 +14,11 @@ from staticgraph.ir.printing import counted
 from staticgraph.ir.program import MAX_NODES
 from staticgraph.ir.scopes import COMPOSITE
 from staticgraph.viz import labels
-from staticgraph.viz.folding import Box, Cluster, by_phase, fold, nested
+from staticgraph.viz.folding import Box, Cluster, by_phase, fold, nested, thinned
 from staticgraph.viz.nodes import CONTROL, GRADIENT, Node, Phase
 
 _ROWS_ON_A_SCREEN = 12
 _CHARACTERS_ON_A_SCREEN = 170
-_MAX_THINNED = 500
 _FONT = "Arial"
 _INK, _FAINT = "#1f2937", "#6b7280"
 # The fills step down in lightness and the outlines differ, so the kinds stay apart in grey.
@@ -142,8 +141,8 @@ class Drawing:
     def add_column_edges(self, head: str, boxes: Sequence[Box]) -> None:
         row = {node: i for i, box in enumerate(boxes) for node in box.nodes}
         edges = list(dict.fromkeys((row[x], i) for node, i in row.items() for x in node.inputs if row.get(x, i) != i))
-        if len(boxes) * 3 // 2 < len(edges) and len(boxes) <= _MAX_THINNED:
-            edges = _without_shortcuts(edges)
+        if len(fewer := thinned(edges, len(boxes))) < len(edges):
+            edges = fewer
             self.notes.append("edges that only skip ahead are left out")
         names = [self.names[box.nodes[0]] for box in boxes]
         fed = {target for source, target in edges if source < target}
@@ -227,17 +226,6 @@ class Drawing:
         row = "".join(['<TD><FONT POINT-SIZE="10">Legend</FONT></TD>', *cells])
         row += f'<TD><FONT POINT-SIZE="10">{notes}</FONT></TD>' if notes else ""
         return f'<<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="2"><TR>{row}</TR></TABLE>>'
-
-
-def _without_shortcuts(edges: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The edges, less the downward ones that a longer path implies."""
-    below: dict[int, int] = {}  # as a set of bits
-    shortcuts = set()
-    for source, target in sorted((edge for edge in edges if edge[0] < edge[1]), key=lambda edge: (-edge[0], edge[1])):
-        if below.get(source, 0) >> target & 1:
-            shortcuts.add((source, target))
-        below[source] = below.get(source, 0) | 1 << target | below.get(target, 0)
-    return [edge for edge in edges if edge not in shortcuts]
 
 
 def _reading(phases: Sequence[Phase]) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from staticgraph.viz.nodes import Frame, Node, Phase
 
 _MAX_FEEDS_APART = 4
+_MAX_THINNED = 500
 
 
 @dataclass(eq=False)
@@ -188,6 +189,19 @@ def joined(boxes: Sequence[Box]) -> Box:
 
 def _merge(boxes: Sequence[Box], count: int, crossings: dict[Node, int]) -> list[Box]:
     return [joined(boxes[run]) for run in cut(boxes, count, crossings)]
+
+
+def thinned(edges: list[tuple[int, int]], boxes: int) -> list[tuple[int, int]]:
+    """The edges between some numbered boxes. If they are many, the downward ones that a longer path implies go."""
+    if len(edges) <= boxes * 3 // 2 or boxes > _MAX_THINNED:
+        return edges
+    below: dict[int, int] = {}  # as a set of bits
+    shortcuts = set()
+    for source, target in sorted((edge for edge in edges if edge[0] < edge[1]), key=lambda edge: (-edge[0], edge[1])):
+        if below.get(source, 0) >> target & 1:
+            shortcuts.add((source, target))
+        below[source] = below.get(source, 0) | 1 << target | below.get(target, 0)
+    return [edge for edge in edges if edge not in shortcuts]
 
 
 def _absorb(cluster: Cluster, declared: Sequence[Node]) -> None:

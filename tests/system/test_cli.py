@@ -8,6 +8,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.cli import main
+from tests.viz.test_pictures import needs_dot
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +50,15 @@ def test_each_command_on_each_file(run, file):
     assert (code, err) == (0, "") and "x [5, 6]" in out and "matmul" in out
 
 
+@needs_dot
+def test_pages(run, folder):
+    assert run("html train.json -o page.html") == (0, "", "")
+    page = (folder / "page.html").read_text("utf-8")
+    assert page == run("html train.json")[1] and "linear_0.w_0@GRAD" in page and "Linear" in page
+    assert "#0 " in run("html model.onnx --stage kernels")[1]
+    assert run("profile model.safetensors --runs 1 --html heat.html")[0] == 0 and (folder / "heat.html").exists()
+
+
 def test_a_checkpoint_shows_its_arrays(run):
     code, out, _ = run("show checkpoint")
     assert code == 0 and "checkpoint: checkpoint" in out and "float32[6, 4]" in out
@@ -56,6 +66,7 @@ def test_a_checkpoint_shows_its_arrays(run):
 
 def test_stages_and_outputs(run, folder):
     assert "@GRAD" in run("show train.json")[1] and "@GRAD" not in run("show train.json --stage forward")[1]
+    assert "cross_entropy" not in run("dot train.json --scope linear_0 --stage forward")[1]
     assert "#0" in run("dot train.json --stage kernels --dim batch=5")[1]
     assert run("dot train.json --around logits --depth 1 -o out.dot") == (0, "", "")
     assert "not shown" in (folder / "out.dot").read_text("utf-8")

@@ -128,7 +128,8 @@ function drawPane(pane, hottest) {
   light(state.node?.box);
   const time = totalSeconds ? ` · ${share(pane.seconds)} of the time` : "";
   const size = `${pane.count.toLocaleString("en")} ${nodes[0].kind === "kernel" ? "kernel" : "op"}${pane.count === 1 ? "" : "s"}`;
-  return make("section", "pane", make("h2", "", pane.heading, make("small", "", size + time)), canvas);
+  const note = pane.isThinned && make("p", "", "Edges that only skip ahead are left out");
+  return make("section", "pane", make("h2", "", pane.heading, make("small", "", size + time)), canvas, note);
 }
 
 function drawBox(box, hottest) {
@@ -187,7 +188,7 @@ function aboutNode(node) {
     section("Attrs", node.attrs, ([name, text]) => make("p", "", `${name} `, make("span", "type", text))),
     section("Results", node.outputs, ({ scope, name, type }) =>
       make("p", "value", make("small", "", scope), make("b", "", name), " ", make("span", "type", type))),
-    section("Inputs, by their producers", node.operands, (x) => (x.node ? valueLink(x) : make("p", "type", x))),
+    section("Inputs", node.operands, (x) => (x.node ? valueLink(x) : make("p", "type", x))),
     section("Users", [...users], link),
     section("Gradient of the result", gradients, valueLink),
     section("Ops of its gradient", node.gradients, link),
@@ -217,7 +218,7 @@ function aboutView() {
 function textOf(node) {
   const names = node.outputs.map((value) => value.scope + value.name);
   const place = placeOf(node);
-  const dotted = place.replaceAll(" › ", ".").replace(/(\d): \w+/g, "$1"); // as the keys of a state_dict are
+  const dotted = place.replaceAll(" › ", ".").replace(/(?<=\d): \w+| #\d+/g, ""); // as the keys of a state_dict are
   return (node.text ??= [node.type, node.partOf, ...names, place, dotted, ...node.lines.flat()].join("\n").toLowerCase());
 }
 

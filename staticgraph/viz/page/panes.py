@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from staticgraph.ir.scopes import COMPOSITE
 from staticgraph.viz import labels
-from staticgraph.viz.folding import Box, Cluster, by_phase, crossings_of, cut, joined, nested
+from staticgraph.viz.folding import Box, Cluster, by_phase, crossings_of, cut, joined, nested, thinned
 from staticgraph.viz.nodes import CONTROL, GRADIENT, Frame, Node, Phase, frame_gradients, readers_of
 from staticgraph.viz.page.layout import Sketch
 from staticgraph.viz.parts import seen_from
@@ -53,6 +53,7 @@ class Pane:
     view: Hashable  # panes of one view stand side by side, as a layer's forward pass and its gradients do
     tiles: list[Tile] = field(default_factory=list)
     edges: list[tuple[int, int, bool]] = field(default_factory=list)
+    is_thinned: bool = False
 
     def walk(self) -> Iterator[Pane]:
         yield self
@@ -65,6 +66,7 @@ class Pane:
 
 def panes_of(nodes: Sequence[Node]) -> list[Pane]:
     """Every pane, each after the one that holds it."""
+    _number_repeated_calls(nodes)
     _file_updates_under_layers(nodes)
     frame_gradients(nodes)
     model = _model_frames(nodes)
@@ -79,6 +81,28 @@ def panes_of(nodes: Sequence[Node]) -> list[Pane]:
         if counts[pane.view, pane.phase] > 1:  # a name scope that was entered again and again
             pane.view = pane
     return panes
+
+
+def _is_layer(frame: Frame) -> bool:
+    return frame.kind not in ("", COMPOSITE, CONTROL, GRADIENT, _UPDATE, _RUN)
+
+
+def _number_repeated_calls(nodes: Sequence[Node]) -> None:
+    """A layer that one caller calls twice becomes `dropout #1` and `dropout #2`, in its gradient too."""
+    paths = dict.fromkeys(node.path for node in sorted(nodes, key=lambda node: node.phase.position))
+    calls: dict[Hashable, dict[Frame, int]] = defaultdict(dict)
+    for path in paths:
+        for depth, frame in enumerate(path):
+            alike = calls[path[:depth], frame.name]
+            alike.setdefault(frame, len(alike) + 1)
+
+    def numbered(outer: tuple[Frame, ...], frame: Frame) -> Frame:
+        alike = calls[outer, frame.name]
+        return frame._replace(name=f"{frame.title} #{alike[frame]}") if len(alike) > 1 and _is_layer(frame) else frame
+
+    renamed = {path: tuple(numbered(path[:depth], frame) for depth, frame in enumerate(path)) for path in paths}
+    for node in nodes:
+        node.path = renamed[node.path]
 
 
 def _file_updates_under_layers(nodes: Sequence[Node]) -> None:
@@ -157,8 +181,7 @@ def _folded(cluster: Cluster, pane: Pane) -> Tile:
     is_part_of_a_rule = frame.kind == _RUN and len({id(origin) for node in work for origin in node.origins}) == 1
     what = labels.what_it_does(work, _UNWRAPPED, is_part_of_a_rule) if work else "inputs"
     title = frame.title or what
-    is_layer = frame.kind not in ("", CONTROL, GRADIENT, _UPDATE, _RUN)
-    about = frame.kind if is_layer else what
+    about = frame.kind if _is_layer(frame) or frame.kind == COMPOSITE else what
     if title.endswith(about) or frame.kind == GRADIENT or len(about) > _MAX_CHARACTERS:
         about = ""
     results = [_results(work[-1])] if work and pane.phase.role == "forward" else []
@@ -177,7 +200,9 @@ def _connect(pane: Pane, readers: dict[Node, list[Node]]) -> None:
     is_open = all(tile.opens is None for tile in pane.tiles)
     if pane.phase.role == "optimize" and all(tile.opens for tile in pane.tiles):
         return  # every update reads the learning rate, which is no news
-    edges = [(place[x], i, False) for node, i in place.items() for x in node.inputs if place.get(x, i) != i]
+    flows = list(dict.fromkeys((place[x], i) for node, i in place.items() for x in node.inputs if place.get(x, i) != i))
+    shown = flows if is_open else thinned(flows, len(pane.tiles))
+    pane.is_thinned, edges = len(shown) < len(flows), [(source, target, False) for source, target in shown]
     carries = [(place.get(node.carried_from or node, i), i, True) for node, i in place.items()]
     edges += [edge for edge in carries if edge[0] != edge[1]]
     coming = [(x, node) for node in place for x in node.inputs if x not in place and (is_open or x.phase == node.phase)]

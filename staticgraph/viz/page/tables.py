@@ -115,7 +115,7 @@ def _pane_tables(panes: Sequence[Pane], numbers: dict[Node, int]) -> dict[str, l
         pane_rows.append({
             "title": pane.title, "heading": pane.phase.title, "role": pane.phase.role,
             "parent": places.get(pane.parent), "view": views.setdefault(pane.view, len(views)),
-            "layout": layout._asdict(),
+            "layout": layout._asdict(), "isThinned": pane.is_thinned,
         })  # fmt: skip
         for tile in pane.tiles:
             box_rows.append({
