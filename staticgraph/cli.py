@@ -17,13 +17,16 @@ from staticgraph.errors import Error, FileError, InvalidValueError, Source
 from staticgraph.executor import Executor
 from staticgraph.io.opening import OpenedFile, open_file
 from staticgraph.ir.dtypes import is_inexact
+from staticgraph.ir.graph import Variable
 from staticgraph.ir.printing import counted, format_bytes, format_table, format_text
 from staticgraph.ir.program import MAX_NODES, Program
 from staticgraph.profiler import profile
+from staticgraph.profiler.report import TABLES
 from staticgraph.viz import listing, to_dot, to_html
 from staticgraph.viz.stages import DEFAULT_SIZE, STAGES, default_fetches, feed_shapes
 
 _Command = Callable[[OpenedFile, argparse.Namespace], str]  # returns what to print
+_Stored = tuple[str, str, np.ndarray | Variable]  # a name, a kind if it has one, and the array or its declaration
 _FILES = "a program's JSON, an inference model or an .onnx file"
 
 
@@ -85,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     html.add_argument("-o", "--output", metavar="PATH", help="the page's file (default: print the HTML)")
     timing = command("profile", _profile, "time the kernels of a run")
     timing.add_argument("--feed", metavar="NPZ", help="feeds by name (default: random floats, and zeros for the rest)")
-    timing.add_argument("--by", choices=("line", "kernel", "op", "scope", "role"), default="kernel", help="the rows")
+    timing.add_argument("--by", choices=TABLES, default="kernel", help="the rows")
     timing.add_argument("--top", type=int, default=15, help="how many rows (default 15; 0: all)")
     timing.add_argument("--runs", type=int, default=20, help="how many runs to time (default 20)")
     timing.add_argument("--threads", type=int, help="default: all cores")
@@ -144,7 +147,7 @@ def _stage_arguments(file: OpenedFile, options: argparse.Namespace) -> dict[str,
 
 def _show(file: OpenedFile, options: argparse.Namespace) -> str:
     lines = [f"{options.file}: {file.kind}"]
-    stored: list[Any] = [(name, "", array) for name, array in file.arrays.items()]
+    stored: list[_Stored] = [(name, "", array) for name, array in file.arrays.items()]
     if file.program is not None:
         feeds = [file.program.find(name) for name in file.feed_names]
         for title, variables in (("feeds", feeds), ("fetches", file.fetch_targets)):
@@ -152,18 +155,24 @@ def _show(file: OpenedFile, options: argparse.Namespace) -> str:
                 lines.append(f"{title}: " + ", ".join(f"{format_text(v.name)}: {v.spec}" for v in variables))
         lines += ["", listing(file.program, **_stage_arguments(file, options))]
         stored = [(slot.name, slot.kind, slot) for slot in file.program.declared() if slot.persistable]
+    return "\n".join([*lines, *_summary(stored, has_program=file.program is not None)])
+
+
+def _summary(stored: Sequence[_Stored], has_program: bool) -> list[str]:
+    """A table of the arrays, and their totals by kind."""
+    lines = []
     rows = [
         [f"{x.size:,}", format_bytes(x.size * x.dtype.itemsize), format_text(name), f"{x.dtype}{list(x.shape)}", kind]
         for name, kind, x in stored
     ]
     if rows:
-        lines += ["", *format_table(["elements", "bytes", "name", "type", "kind" if file.program else ""], rows, 2), ""]
+        lines += ["", *format_table(["elements", "bytes", "name", "type", "kind" if has_program else ""], rows, 2), ""]
     for kind, noun in (("parameter", "parameter"), ("state", "state array"), ("", "array")):
         values = [x for _, own, x in stored if own == kind]
-        if values or kind == ("parameter" if file.program else ""):
+        if values or kind == ("parameter" if has_program else ""):
             size = format_bytes(sum(x.size * x.dtype.itemsize for x in values))
             lines.append(f"{counted(len(values), noun)}: {counted(sum(x.size for x in values), 'element')}, {size}")
-    return "\n".join(lines)
+    return lines
 
 
 def _dot(file: OpenedFile, options: argparse.Namespace) -> str:

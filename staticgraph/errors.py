@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from collections.abc import Iterable
@@ -27,6 +28,11 @@ class Source(str):
     @property
     def line(self) -> int:
         return int(self.rpartition(":")[2])
+
+    @property
+    def brief(self) -> str:
+        """Without the file's folder."""
+        return os.path.basename(self)
 
 
 UNKNOWN_SOURCE = Source("<unknown>:0")

@@ -176,18 +176,18 @@ def _rehearse(block: Block, tail: Sequence[Op], chosen: set[Variable], allowance
         verdicts = []
         for shape, alike in itertools.groupby(conditions, lambda condition: condition.shape):
             holds = functools.reduce(LOGICAL_AND, alike)
-            faults = WHERE(holds, _number(0, float32), _number(1, float32))
+            faults = WHERE(holds, _scalar(0, float32), _scalar(1, float32))
             if math.prod(shape[1:]) >= _MIN_ROW:  # threads share out rows, but not one reduction
                 faults = MAX(faults, axis=tuple(range(1, len(shape))), keepdims=False)
             verdicts.append(MAX(faults, axis=tuple(range(faults.ndim)), keepdims=False))
-        is_sound = EQUAL(functools.reduce(MAXIMUM, verdicts), _number(0, float32))
+        is_sound = EQUAL(functools.reduce(MAXIMUM, verdicts), _scalar(0, float32))
         is_sound = REQUIRE(is_sound, is_sound, message=ALARM)
     waiting: dict[Variable, Variable] = {}
     for op in tail:
         for operand in op.operands:
             if operand not in copies and operand not in waiting and not made_by(operand, "constant"):
                 with _recording(block, op):
-                    waiting[operand] = WHERE(is_sound, operand, _number(0, operand.dtype))
+                    waiting[operand] = WHERE(is_sound, operand, _scalar(0, operand.dtype))
         op.restate([waiting.get(operand, operand) for operand in op.operands])
         block.add_op(op, ())
 
@@ -196,7 +196,7 @@ def _recording(block: Block, op: Op) -> using:
     return entering(block.program, block=block, origin=op.origin, reads_latest=False)
 
 
-def _number(value: float, dtype: np.dtype) -> Variable:
+def _scalar(value: float, dtype: np.dtype) -> Variable:
     return CONSTANT(value=to_array(value, dtype))
 
 
@@ -206,10 +206,10 @@ def _holds(
     """Where `x`, which stands for an output of the op on `operands`, is finite or only passes on what they held."""
     if output.name in allowances and op.definition.kind is not Kind.POINTWISE:
         return EQUAL(x, x)
-    excuses = [LESS(ABS(x), _number(np.inf, x.dtype))]
+    excuses = [LESS(ABS(x), _scalar(np.inf, x.dtype))]
     for original, operand in zip(op.operands, operands) if output.name in allowances else ():
         if original.name in allowances:
-            excuses.append(LOGICAL_AND(EQUAL(ABS(operand), _number(np.inf, operand.dtype)), EQUAL(x, x)))
+            excuses.append(LOGICAL_AND(EQUAL(ABS(operand), _scalar(np.inf, operand.dtype)), EQUAL(x, x)))
             if allowances[original.name].has_nan:
                 excuses.append(NOT_EQUAL(operand, operand))
     return functools.reduce(LOGICAL_OR, excuses)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -44,7 +43,7 @@ class Iterations:
             index += before + (self.in_segments.get(part.call, 0) if part.name == REST else 0)
             before = index * _segment_length(loop) if part.name == SEGMENTS else 0
             if part.name != SEGMENTS:
-                clauses.append(f"in iteration {index} of the loop at {os.path.basename(loop.source)}")
+                clauses.append(f"in iteration {index} of the loop at {loop.source.brief}")
         return ", ".join(reversed(clauses))
 
 

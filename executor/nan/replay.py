@@ -7,7 +7,6 @@ op, and only the values that leave it count.
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -94,9 +93,8 @@ class NanFinder(TimedInterpreter):
 
     def run_ops(self, block: Block, values: dict[Any, Any]) -> None:
         is_whole_step = block is self.step.block
-        given = [*self.step.feeds, *(slot for slot in self.step.slots if slot in self.step.reads)]
         # For each value with a NaN that no op made, the feed or state that it came from.
-        carriers = {x: x for x in given if _has_nan(values[x])} if is_whole_step else {}
+        carriers = {x: x for x in [*self.step.feeds, *self.step.reads] if _has_nan(values[x])} if is_whole_step else {}
         for user_op in self.user_ops[block]:
             self.run_user_op(user_op, values, carriers)
             for variable in user_op.last_uses:
@@ -147,7 +145,7 @@ def _has_nan(array: np.ndarray) -> bool:
 
 
 def _where(origin: Origin) -> str:
-    return os.path.basename(origin.source) + (f", scope {origin.scope}" if origin.scope else "")
+    return origin.source.brief + (f", scope {origin.scope}" if origin.scope else "")
 
 
 def _explain(user_op: _UserOp, result: Variable, fault: _Fault, values: dict[Any, Any]) -> str:

@@ -20,7 +20,7 @@ from staticgraph.ir.scopes import within
 class Context(threading.local):
     block: Block | None = None
     scope = ""
-    sublayer_names: Callable[[], dict[int, str]] = dict  # of the layer that is being called, by their ids
+    name_of_sublayer: Callable[[Any], str | None] | None = None  # set while a layer is being called
     role = "forward"
     origin: Origin | None = None  # set while ops are recorded on another op's behalf
     reads_latest = True  # off while ops are replayed or differentiated: they keep the state that they read

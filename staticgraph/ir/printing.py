@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -82,7 +81,7 @@ def format_block(
         if op.role != role:
             role = op.role
             yield f"{indent}# {role}"
-        yield f"{indent}{format_op(op)}  # {format_text(os.path.basename(op.source))}"
+        yield f"{indent}{format_op(op)}  # {format_text(op.source.brief)}"
         for inner in op.visible_blocks:
             yield from format_block(inner, indent + "  ")
     if block.outputs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -54,22 +53,35 @@ def _scope_of_call(layer: Any, program: Program) -> str:
     """Names keep the scope in which the layer was made, and its generated name. Pictures get its attribute's."""
     outer = context.scope.split("/")
     home = [part for part in layer._scope.split("/") if part and part not in outer]
-    name = context.sublayer_names().get(id(layer)) or layer._name or type(layer).__name__
+    attribute = context.name_of_sublayer and context.name_of_sublayer(layer)
+    name = attribute or layer._name or type(layer).__name__
     levels = [*levels_of(context.scope), *map(Level, home), Level(name, type(layer).__name__, program.fresh_call())]
     return with_levels("/".join(filter(None, [*outer, *home, layer._name])), levels)
 
 
-def _sublayer_names(layer: Any) -> dict[int, str]:
-    """The shortest attribute path to each layer below this one, by its id."""
-    names: dict[int, str] = {}
-    pending = collections.deque([("", layer)])
+def _paths_below(layer: Any) -> Iterator[tuple[str, Layer]]:
+    """The layers below one, nearest first. Plain attributes lead, since a list may be a long one of other things."""
+    yield from ((name, item) for name, item in list(layer._attributes().items()) if isinstance(item, Layer))
+    pending, seen = collections.deque([("", layer)]), {id(layer)}
     while pending:
         prefix, parent = pending.popleft()
-        for name, item in parent._own():
-            if isinstance(item, Layer) and id(item) not in names:
-                names[id(item)] = prefix + name
+        for name, item in list(parent._own()):
+            if isinstance(item, Layer) and id(item) not in seen:
+                seen.add(id(item))
                 pending.append((f"{prefix}{name}.", item))
-    return names
+                yield prefix + name, item
+
+
+def _sublayer_namer(layer: Any) -> Callable[[Any], str | None]:
+    """What finds the attribute path of a layer below this one. It looks no further than it has to, and only once."""
+    paths, found = _paths_below(layer), dict[int, str]()
+
+    def name_of(sublayer: Any) -> str | None:
+        while id(sublayer) not in found and (path := next(paths, None)):
+            found.setdefault(id(path[1]), path[0])
+        return found.get(id(sublayer))
+
+    return name_of
 
 
 def members_of(name: str, item: Any) -> Iterator[tuple[str, Any]]:
@@ -123,9 +135,9 @@ class Layer:
             block = current_block() or block_of((*args, *kwargs.values()))
             if block is None:
                 return self.forward(*args, **kwargs)
-            scope, names = _scope_of_call(self, block.program), functools.cache(lambda: _sublayer_names(self))
+            scope, namer = _scope_of_call(self, block.program), _sublayer_namer(self)
             is_unguarded = context.is_unguarded or current_block() is None
-            with using(block=block, scope=scope, sublayer_names=names, is_unguarded=is_unguarded):
+            with using(block=block, scope=scope, name_of_sublayer=namer, is_unguarded=is_unguarded):
                 return converted(self.forward)(*args, **kwargs)
         except Error as error:
             error.within = _layer_clause(error)

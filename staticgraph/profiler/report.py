@@ -28,6 +28,21 @@ _GROUPS: dict[str, Callable[[Origin], str]] = {
     "scope": lambda origin: origin.scope or "(no scope)",
     "role": lambda origin: origin.role,
 }
+TABLES = ("kernel", *_GROUPS)  # what a table's rows may be
+
+
+class _Row(NamedTuple):
+    seconds: float
+    flops: float
+    texts: list[str]
+
+
+class _Share(NamedTuple):
+    """The part of a kernel that is put down to one of the user's ops."""
+
+    origin: Origin
+    seconds: float
+    flops: float
 
 
 class KernelTime(NamedTuple):
@@ -70,24 +85,24 @@ class Profile:
             totals[str(_GROUPS[by](origin))] += seconds
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
-    def _shares(self) -> Iterator[tuple[Origin, float, float]]:
+    def _shares(self) -> Iterator[_Share]:
         for kernel in self.kernels:
             origins = main_origins(kernel.kind, kernel.origins) if kernel.calls else ()
             for origin in origins:
-                yield origin, kernel.seconds / len(origins), kernel.flops / len(origins)
+                yield _Share(origin, kernel.seconds / len(origins), kernel.flops / len(origins))
 
     def table(self, by: str = "line", top: int | None = 15) -> str:
         """A summary, and the `top` slowest rows by "line", "kernel", "op", "scope" or "role"."""
         if top is not None and (not isinstance(top, int) or top < 1):
             raise InvalidValueError(f"profile: expected None or at least 1 for top, got {top!r}")
-        if by != "kernel" and by not in _GROUPS:
-            raise InvalidValueError(f"profile: expected one of kernel, {', '.join(_GROUPS)} to group by, got {by!r}")
+        if by not in TABLES:
+            raise InvalidValueError(f"profile: expected one of {', '.join(TABLES)} to group by, got {by!r}")
         heading, rows = self._kernel_rows() if by == "kernel" else self._grouped_rows(by)
         total = sum(kernel.seconds for kernel in self.kernels) or 1.0
         if top is not None and len(rows) > top:
             rest = rows[top:]
             others = [f"({len(rest)} more)", *[""] * (len(heading) - 1)]
-            rows[top:] = [(sum(row[0] for row in rest), sum(row[1] for row in rest), others)]
+            rows[top:] = [_Row(sum(row.seconds for row in rest), sum(row.flops for row in rest), others)]
         cells = [
             [
                 _duration(seconds),
@@ -109,26 +124,25 @@ class Profile:
             f"compile  {_duration(sum(self.compile_seconds.values()))}: {stages}",
         ]
 
-    def _kernel_rows(self) -> tuple[list[str], list[tuple[float, float, list[str]]]]:
-        rows: list[tuple[float, float, list[str]]] = []
+    def _kernel_rows(self) -> tuple[list[str], list[_Row]]:
+        rows = []
         for kernel in sorted(self.kernels, key=lambda kernel: -kernel.seconds):
             if kernel.calls:
                 name = f"#{kernel.number} {kernel.kind}" + (f" x{kernel.calls}" if kernel.calls > 1 else "")
-                lines = _listed([os.path.basename(origin.source) for origin in kernel.origins])
-                rows.append((kernel.seconds, kernel.flops, [name, lines, _ops(kernel.origins)]))
+                rows.append(_Row(kernel.seconds, kernel.flops, [name, _lines(kernel.origins), _ops(kernel.origins)]))
         return ["kernel", "lines", "ops"], rows
 
-    def _grouped_rows(self, by: str) -> tuple[list[str], list[tuple[float, float, list[str]]]]:
+    def _grouped_rows(self, by: str) -> tuple[list[str], list[_Row]]:
         groups = self.seconds_by(by)
-        shares: dict[str, list[tuple[Origin, float, float]]] = {group: [] for group in groups}
-        for share in sorted(self._shares(), key=lambda share: -share[1]):
-            shares[_GROUPS[by](share[0])].append(share)
+        shares: dict[str, list[_Share]] = {group: [] for group in groups}
+        for share in sorted(self._shares(), key=lambda share: -share.seconds):
+            shares[_GROUPS[by](share.origin)].append(share)
         rows = []
         for group, seconds in groups.items():
-            origins = [origin for origin, _, _ in shares[group]]
-            detail = _listed([os.path.basename(origin.source) for origin in origins]) if by == "op" else _ops(origins)
+            origins = [share.origin for share in shares[group]]
+            detail = _lines(origins) if by == "op" else _ops(origins)
             name = os.path.basename(group) if by == "line" else group
-            rows.append((seconds, sum(flops for _, _, flops in shares[group]), [format_text(name), detail]))
+            rows.append(_Row(seconds, sum(share.flops for share in shares[group]), [format_text(name), detail]))
         return [by, "lines" if by == "op" else "ops"], rows
 
     def to_chrome_trace(self, path: str | os.PathLike[str] | None = None) -> str:
@@ -212,9 +226,12 @@ def _duration(seconds: float) -> str:
 
 def _listed(items: Sequence[str]) -> str:
     distinct = list(dict.fromkeys(items))
-    return ", ".join(map(format_text, distinct[:_MAX_OPS_LISTED])) + (
-        ", ..." if len(distinct) > _MAX_OPS_LISTED else ""
-    )
+    shown = ", ".join(map(format_text, distinct[:_MAX_OPS_LISTED]))
+    return f"{shown}, ..." if len(distinct) > _MAX_OPS_LISTED else shown
+
+
+def _lines(origins: Sequence[Origin]) -> str:
+    return _listed([origin.source.brief for origin in origins])
 
 
 def _ops(origins: Sequence[Origin]) -> str:

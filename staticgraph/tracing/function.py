@@ -6,7 +6,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from staticgraph.errors import (
     InvalidStateError,
@@ -24,6 +24,7 @@ from staticgraph.ir import nests
 from staticgraph.ir.collector import without_collection
 from staticgraph.ir.context import context, converted, current_block, entering, using
 from staticgraph.ir.dtypes import get_default_dtype
+from staticgraph.ir.flags import checks_flags
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
 from staticgraph.ir.seeds import Seeds
@@ -36,6 +37,9 @@ from staticgraph.tracing.traced import Traced
 from staticgraph.tracing.tracer import Tracer
 from staticgraph.tracing.watch.guards import remove_traced_values, warn_once
 
+if TYPE_CHECKING:
+    from staticgraph.profiler import Profile
+
 MAX_PROGRAMS = 32
 _TRACES_BEFORE_WARNING = 8
 
@@ -47,11 +51,13 @@ R = TypeVar("R")
 class StaticFunction(Guarded, Generic[P, R]):
     """What `to_static` makes of a function."""
 
-    def __init__(self, function: Callable[P, R], input_spec: Sequence[Any] | None, backend: str) -> None:
+    def __init__(
+        self, function: Callable[P, R], input_spec: Sequence[Any] | None, backend: str, check_nan: bool = False
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         super().__init__()
         self._function: Any = function
-        self._specs, self._executor = tuple(input_spec or ()), Executor(backend)
+        self._specs, self._executor = tuple(input_spec or ()), Executor(backend, check_nan=check_nan)
         self._name = getattr(function, "__name__", type(function).__name__)
         self._parameters = _positional_names(function.forward if isinstance(function, Layer) else function)
         self._variants: dict[Hashable, list[Traced]] = {}  # those of one key differ in what they assume
@@ -66,11 +72,14 @@ class StaticFunction(Guarded, Generic[P, R]):
         name = f"<converted {self._function.__qualname__}>"
         if name not in vars(instance):
             method = self._function.__get__(instance)
-            vars(instance)[name] = StaticFunction(method, self._specs, self._executor.backend)
+            vars(instance)[name] = StaticFunction(method, *self._options())
         return vars(instance)[name]
 
     def __reduce__(self) -> Any:
-        return StaticFunction, (self._function, self._specs, self._executor.backend)
+        return StaticFunction, (self._function, *self._options())
+
+    def _options(self) -> tuple[Sequence[Any], str, bool]:
+        return self._specs, self._executor.backend, self._executor.check_nan
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._call(args, kwargs)
@@ -83,6 +92,10 @@ class StaticFunction(Guarded, Generic[P, R]):
                     return converted(self._function)(*args, **kwargs)
                 conversion = Conversion([*args, *kwargs.values()])
                 return _for_program(conversion.run(lambda: converted(self._function)(*args, **kwargs)))
+        traced, arguments = self._traced_for(args, kwargs)
+        return traced(arguments)
+
+    def _traced_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, Arguments]:
         while kwargs and len(args) < len(self._parameters) and self._parameters[len(args)] in kwargs:
             args = (*args, kwargs.pop(self._parameters[len(args)]))
         arguments = Arguments((*args, *kwargs.values()), self._specs_for(len(args), kwargs))
@@ -95,7 +108,7 @@ class StaticFunction(Guarded, Generic[P, R]):
                     break
             else:
                 traced = self._add(key, arguments, args, kwargs)
-        return traced(arguments)
+        return traced, arguments
 
     def _specs_for(self, count: int, kwargs: Mapping[str, Any]) -> Sequence[Any]:
         if not kwargs or not self._specs:
@@ -161,6 +174,16 @@ class StaticFunction(Guarded, Generic[P, R]):
         """How many calls found their program, how many traced one, and how many programs are kept."""
         return CacheInfo(self._hits, self._misses, len(self._keys))
 
+    def profile(self, *args: Any, runs: int = 20, **kwargs: Any) -> Profile:
+        """`sg.profile` of a call with these arguments. It changes no weight, gradient or random state.
+
+        >>> print(converted.profile(batch))
+        """
+        if current_block() or block_of((*args, *kwargs.values())):
+            raise InvalidStateError(f"to_static: in a program, {self._name} is a part of it; give that to sg.profile")
+        traced, arguments = self._traced_for(args, kwargs)
+        return traced.profile(arguments, runs)
+
     def _require_called(self) -> None:
         if self._latest is None:
             raise InvalidStateError(f"to_static: {self._name} has no program until it is first called")
@@ -224,8 +247,8 @@ class StaticLayer(Layer):
     _layer: Layer
     _converted: StaticFunction
 
-    def __init__(self, layer: Layer, input_spec: Sequence[Any] | None, backend: str) -> None:
-        vars(self).update(_layer=layer, _converted=StaticFunction(layer, input_spec, backend))
+    def __init__(self, layer: Layer, input_spec: Sequence[Any] | None, backend: str, check_nan: bool) -> None:
+        vars(self).update(_layer=layer, _converted=StaticFunction(layer, input_spec, backend, check_nan))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._converted(*args, **kwargs)
@@ -250,7 +273,8 @@ class StaticLayer(Layer):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_layer" not in vars(self):
             raise AttributeError(name)
-        return getattr(self._converted if name in ("cache_info", "program", "exported") else self._layer, name)
+        is_own = name in ("cache_info", "program", "exported") or (name == "profile" and not hasattr(self._layer, name))
+        return getattr(self._converted if is_own else self._layer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._layer, name, value)
@@ -264,23 +288,31 @@ class StaticLayer(Layer):
 
 @overload
 def to_static(  # type: ignore[overload-overlap]
-    function: Layer, input_spec: Sequence[Any] | None = None, *, backend: str = "native"
+    function: Layer, input_spec: Sequence[Any] | None = None, *, backend: str = "native", check_nan: bool = False
 ) -> StaticLayer: ...
 @overload
 def to_static(
-    function: Callable[P, R], input_spec: Sequence[Any] | None = None, *, backend: str = "native"
+    function: Callable[P, R],
+    input_spec: Sequence[Any] | None = None,
+    *,
+    backend: str = "native",
+    check_nan: bool = False,
 ) -> StaticFunction[P, R]: ...
 @overload
 def to_static(
-    function: None = None, input_spec: Sequence[Any] | None = None, *, backend: str = "native"
+    function: None = None, input_spec: Sequence[Any] | None = None, *, backend: str = "native", check_nan: bool = False
 ) -> Callable[[Callable[P, R]], StaticFunction[P, R]]: ...
 @hints_keywords
-def to_static(function: Any = None, input_spec: Sequence[Any] | None = None, *, backend: str = "native") -> Any:
+@checks_flags
+def to_static(
+    function: Any = None, input_spec: Sequence[Any] | None = None, *, backend: str = "native", check_nan: bool = False
+) -> Any:
     """Convert a function, a method or a Layer: each new kind of call is traced to a Program, which runs compiled.
 
     Python `if`, `while` and `for` on Tensors become `cond` and `while_loop`. Gradients flow through the result, and
     the function may itself call `backward` and `optimizer.step()`. `input_spec` has an `InputSpec`, a nest of them
-    or None for each positional argument. The result has `cache_info()`, `program` and `exported()`.
+    or None for each positional argument. The result has `cache_info()`, `program`, `profile()` and `exported()`.
+    `backend` and `check_nan` are those of `Executor`.
 
     >>> @sg.to_static
     ... def halve_until_small(x):
@@ -293,7 +325,7 @@ def to_static(function: Any = None, input_spec: Sequence[Any] | None = None, *, 
         if not isinstance(input_spec, tuple | list) or not all(isinstance(leaf, InputSpec) for leaf in leaves):
             raise InvalidTypeError(f"to_static: expected a list of InputSpec for input_spec, got {input_spec!r}")
     if function is None:
-        return functools.partial(to_static, input_spec=input_spec, backend=backend)
+        return functools.partial(to_static, input_spec=input_spec, backend=backend, check_nan=check_nan)
     if not callable(function) or isinstance(function, type):
         raise InvalidTypeError(f"to_static: expected a function or a Layer, got {function!r:.80}")
-    return (StaticLayer if isinstance(function, Layer) else StaticFunction)(function, input_spec, backend)
+    return (StaticLayer if isinstance(function, Layer) else StaticFunction)(function, input_spec, backend, check_nan)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import staticgraph as sg
 from staticgraph.autodiff.rows import RowSparse
 from staticgraph.eager.backward import propagate
 from staticgraph.eager.draws import draws
@@ -36,6 +37,9 @@ from staticgraph.tracing.gradient import (
 from staticgraph.tracing.results import Template
 from staticgraph.tracing.tracer import Tracer
 from staticgraph.tracing.watch.guards import AS_KEY, Outcome
+
+if TYPE_CHECKING:
+    from staticgraph.profiler import Profile
 
 
 def _parts(grad: Any) -> list[Any]:
@@ -141,7 +145,7 @@ class Traced:
         tensors = [*arguments.tensors, *self.captured]
         for sources, others, at in self.inner_gradients:
             check_independent([tensors[place] for place in sources], [tensors[place] for place in others], at)
-        grads = [part for place in self.grads_read for part in _parts(tensors[place].grad)]
+        grads = self._grads_fed(tensors)
         position = [np.array(n, "int64") for n in draws.reserve(self.draw_count)] if self.draw_count else []
         node = (
             self._node(arguments, tensors, grads, position) if context.is_grad_enabled and any(self.reached) else None
@@ -161,6 +165,16 @@ class Traced:
         for place, value in zip(self.written, values):
             place.write(value)
         return result
+
+    def _grads_fed(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [part for place in self.grads_read for part in _parts(tensors[place].grad)]
+
+    def profile(self, arguments: Arguments, runs: int) -> Profile:
+        self._check_call(arguments)
+        fed = arguments.tensors + self._grads_fed([*arguments.tensors, *self.captured])
+        arrays = [tensor.array for tensor in fed] + [np.zeros((), "int64")] * len(DRAWS)
+        feed = dict(zip(self.feed_names, arrays))
+        return sg.profile(self.runnable, self.executor, feed, self.fetches, scope=self.copy_of_state(), runs=runs)
 
     def _check_call(self, arguments: Arguments) -> None:
         if not self.assigned.isdisjoint(map(id, arguments.tensors)):

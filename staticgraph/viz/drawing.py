@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from staticgraph.ir.printing import counted
 from staticgraph.ir.program import MAX_NODES
@@ -16,6 +16,9 @@ from staticgraph.ir.scopes import COMPOSITE
 from staticgraph.viz import labels
 from staticgraph.viz.folding import Box, Cluster, by_phase, fold, nested, thinned
 from staticgraph.viz.nodes import CONTROL, GRADIENT, Node, Phase
+
+if TYPE_CHECKING:
+    from graphviz import Digraph
 
 _ROWS_ON_A_SCREEN = 12
 _CHARACTERS_ON_A_SCREEN = 170
@@ -160,7 +163,7 @@ class Drawing:
         seconds = sum(node.seconds for node in nodes)
         return f"{prefix}{seconds / self.seconds:.1%} of the time" if seconds else ""
 
-    def add_items(self, graph: Any, cluster: Cluster) -> None:
+    def add_items(self, graph: Digraph, cluster: Cluster) -> None:
         for item in cluster.items:
             if isinstance(item, Box):
                 self.add_box(graph, item)
@@ -171,7 +174,7 @@ class Drawing:
                 inner.attr(style=style, color=_FAINT)
                 self.add_items(inner, item)
 
-    def add_box(self, graph: Any, box: Box) -> None:
+    def add_box(self, graph: Digraph, box: Box) -> None:
         first, name = box.nodes[0], f"n{next(self.serials)}"
         self.names.update(dict.fromkeys(box.nodes, name))
         title, details, tooltip = labels.describe(box, self.width, self.is_folded)

@@ -1,4 +1,4 @@
-"""Files that the first release wrote, which every later one must read. They are never written again."""
+"""A file of each format and version, which every later release must read. They are never written again."""
 
 import json
 
@@ -26,6 +26,13 @@ def test_program_version_1(backend):
     np.testing.assert_equal(results, list(expected.values()))
     assert exe.scope["w"].tolist() == [1, -4]
     np.testing.assert_equal([noise], exe.run(loops().main, LOOPS_FEED, ["noise"], fresh_scope()))
+
+
+def test_program_version_2_has_the_calls_of_layers():
+    program = sg.Program.from_json((DATA / "program_v2.json").read_bytes())
+    levels = [[tuple(level) for level in op.origin.scope.levels] for op in program.global_block().ops]
+    assert levels == [[("sequential_0", "Sequential", 1), ("0", "Tanh", call)] for call in (2, 3)]
+    np.testing.assert_allclose(sg.Executor("numpy").run(program, {"x": 1}, "y"), [np.tanh(np.tanh(1))], 1e-6)
 
 
 def fresh_scope():

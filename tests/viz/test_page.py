@@ -43,19 +43,21 @@ def links(browser, heading):
 
 
 @pytest.mark.slow
-def test_an_attention_layers_gradient_is_two_clicks_away_among_5000_ops(page):
+def test_an_attention_layers_gradient_is_three_clicks_away_among_5000_ops(page):
     main = transformer(27)
     browser = page(main)
     assert len(main.global_block().ops) > 5000 and len(browser.texts(".box")) < 160
     assert len(browser.seen("Network.requestWillBeSent")) == 1  # the page itself
-    browser.click(".box.backward b", "blocks.17")
+    run = next(text for text in browser.texts(".box.backward b") if text.startswith("head … "))
+    browser.click(".box.backward b", run)
+    browser.click(".box.backward b", "blocks.25")
     assert [text for text in browser.texts(".box.backward b") if "#" in text] == [f"dropout #{n}" for n in (3, 2, 1)]
     browser.click(".box.backward b", "self_attn")
-    assert browser.texts("#trail button") == ["Overview", "blocks.17", "self_attn"]
+    assert browser.texts("#trail button") == ["Overview", run, "blocks.25", "self_attn"]
     assert {"attention_grad", "q_proj", "out_proj"} <= set(browser.texts(".box.backward b"))
     assert "scaled_dot_product_attention" in browser.texts(".box.forward b")
     browser.press("Escape")
-    assert browser.texts("#trail button") == ["Overview", "blocks.17"]
+    assert browser.texts("#trail button") == ["Overview", run, "blocks.25"]
     browser.click("#back", "←")
     assert browser.texts("#trail button")[-1] == "self_attn"
 

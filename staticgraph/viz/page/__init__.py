@@ -37,23 +37,12 @@ def page(nodes: Sequence[Node], path: str | os.PathLike[str] | None) -> Page:
     """The page of some nodes, also written to `path`."""
     if path is not None:
         check_path(path, "to_html")
-    data = _compact({name: _by_columns(rows) for name, rows in tables(nodes).items()})
-    text = (
-        (_FOLDER / "explorer.html")
-        .read_text("utf-8")
-        .format(
-            style=(_FOLDER / "explorer.css").read_text("utf-8"),
-            script=(_FOLDER / "explorer.js").read_text("utf-8"),
-            data=data.replace("<", "\\u003c"),  # so that no name can end the element
-        )
-    )
+    data = json.dumps({name: _by_columns(rows) for name, rows in tables(nodes).items()}, separators=(",", ":"))
+    template, style, script = ((_FOLDER / f"explorer.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    text = template.format(style=style, script=script, data=data.replace("<", "\\u003c"))  # no name can end the element
     if path is not None:
         write_atomically(path, text.encode())
     return Page(text)
-
-
-def _compact(item: object) -> str:
-    return json.dumps(item, separators=(",", ":"))
 
 
 def _by_columns(rows: Sequence[Row]) -> dict[str, object]:

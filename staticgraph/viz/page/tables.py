@@ -53,7 +53,7 @@ def _describe(node: Node) -> Row:
         "type": node.title if node.op is None else node.op.type,
         "partOf": ", ".join(part for part in parts if part not in node.op_types or node.op is None),
         "attrs": attrs,
-        "lines": [[os.path.basename(source), _code(source)] for source in sources],
+        "lines": [[source.brief, _code(source)] for source in sources],
         "seconds": float(f"{node.seconds:.4g}"),
     }
 
