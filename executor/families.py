@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from staticgraph.executor.backend import OpenBackend, Settings
 from staticgraph.executor.cache import plan_bytes
+from staticgraph.executor.formulas import Formulas
 from staticgraph.executor.plan import Plan
 from staticgraph.executor.request import Request
 from staticgraph.ir.dims import Atom
-from staticgraph.ir.extents import SPREAD, Family, Formulas, NeedsFixedSize, Sizes
+from staticgraph.ir.extents import SPREAD, Family, NeedsFixedSize, Sizes
 
 logger = logging.getLogger("staticgraph")
 

@@ -358,24 +358,4 @@ def _is_record(item: object) -> bool:
     return dataclasses.is_dataclass(type(item)) and type(item).__dataclass_params__.frozen  # type: ignore[attr-defined]
 
 
-class Formulas:
-    """Many extents of one family, to be worked out together in one product of a matrix and a vector."""
-
-    def __init__(self, extents: Sequence[Extent]) -> None:
-        self.monomials = sorted({monomial for extent in extents for monomial, _ in extent.terms})
-        columns = {monomial: i for i, monomial in enumerate(self.monomials)}
-        self.factors = np.zeros((len(extents), len(columns)), object)
-        for row, extent in enumerate(extents):
-            for monomial, factor in extent.terms:
-                self.factors[row, columns[monomial]] = factor
-        self.bounds = abs(self.factors).max(0, initial=0).tolist()
-        self.narrow = self.factors.astype(np.int64) if max(self.bounds, default=0) < 2**63 else None
-
-    def __call__(self, sizes: Sizes) -> np.ndarray:
-        values = [sizes.of_monomial(monomial) for monomial in self.monomials]
-        if self.narrow is not None and sum(map(operator.mul, self.bounds, map(abs, values))) < 2**63:
-            return self.narrow @ np.array(values, np.int64)
-        return self.factors @ np.array(values, object)
-
-
 NO_SIZES = Family((), (), ()).actual  # for a step that has none open

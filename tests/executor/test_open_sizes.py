@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from staticgraph.ir.extents import Family, Formulas, NeedsFixedSize, Sizes, common_divisor, divides
+from staticgraph.executor.formulas import Formulas
+from staticgraph.ir.extents import Family, NeedsFixedSize, Sizes, common_divisor, divides
 from staticgraph.passes.pipeline import verify_stage
 from staticgraph.passes.tuning import MatmulTuning, Tuning
 from tests.support.op_table import CASES, first_rows, leaves
@@ -24,6 +25,10 @@ LOW = {
     "min_attention_keys": 4,
     "matmul": MatmulTuning(min_share=1, min_part_depth=3),
 }
+SMALL_BLOCKS = MatmulTuning(
+    slice_bytes=2048, slice_depth=32, kept_bytes=8192, shared_bytes=16384, block_rows=24, epilogue_bytes=2048,
+    far_b_bytes=1024, far_c_bytes=1024, page_bytes=288, min_share=1, min_part_depth=40,
+)  # fmt: skip
 
 
 class Counting:
@@ -138,6 +143,27 @@ def test_repeated_layers_share_what_each_shape_must_plan():
     assert planned(2) == planned(12) == 1
 
 
+@pytest.mark.parametrize(
+    ("threads", "blocking", "sizes"),
+    [
+        (3, SMALL_BLOCKS, [9, 12, 13, 25, 47, 97, 128, 131]),
+        slow(1, SMALL_BLOCKS, range(2, 130)),
+        slow(2, MatmulTuning(), [9, 100, 255, 257, 300, 321, 700, 1025, 2100]),
+    ],
+)
+def test_products_with_open_rows_or_terms_are_exact(threads, blocking, sizes):
+    with sg.program_guard(main := sg.Program()):
+        x, g, w = sg.data("x", ["n", 72]), sg.data("g", ["n", 68]), sg.data("w", [72, 68])
+        fetches = [x @ w, (g @ w.T) * 2, x.T @ g, w - g.T[:5].sum() * (x[:, ::-1].T @ g), x.T @ g[:, :3]]
+    counting, rng = Counting(threads, matmul=blocking, skipped_passes=("row_tiling",)), np.random.default_rng(0)
+    for n in sizes:
+        a, b, c = (rng.integers(-2, 3, shape).astype("float32") for shape in [(n, 72), (n, 68), (72, 68)])
+        expected = [a @ c, (b @ c.T) * 2, a.T @ b, c - b.T[:5].sum() * (a[:, ::-1].T @ b), a.T @ b[:, :3]]
+        for got, want in zip(counting.exe.run(main, {x: a, g: b, w: c}, fetches), expected):
+            np.testing.assert_array_equal(got, want)
+    assert counting.lowerings <= 2
+
+
 def test_errors_and_profiles_give_the_sizes_of_the_run():
     with sg.program_guard(main := sg.Program()):
         table, ids = sg.data("table", ["rows", 4]), sg.data("ids", [None], "int64")
@@ -179,7 +205,7 @@ def test_a_failed_run_puts_back_state_that_it_wrote_at_an_open_size():
             sg.create_parameter([64, 8], initializer=0.0),
             sg.data("rows", ["n", 8]),
         )
-        written = sg.scatter(cache, sg.arange(rows.shape[0]), rows)
+        written = sg.index_put(cache, (sg.arange(rows.shape[0]),), rows)
         sg.assign(written, output=cache)
         read = written[sg.data("at", [], "int64")]
     exe = sg.Executor()

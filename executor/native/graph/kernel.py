@@ -48,8 +48,12 @@ class Code(Protocol):
     def address(self) -> int: ...
 
 
+class OpenTable(list[int]):
+    """A table of int64s of which some are extents. Only a kernel that `sized` gave may pass one."""
+
+
 # Each becomes one 64-bit word. An array is a table that the kernel only reads. The plan keeps tables and code alive.
-Argument = int | Pointer | np.ndarray | Code
+Argument = int | Pointer | np.ndarray | OpenTable | Code
 
 
 class Call(NamedTuple):
@@ -99,7 +103,10 @@ class NativeKernel(ABC):
         """They run in order, each on all its threads. Nothing in scratch lasts from one to the next."""
 
     def sized(self, sizes: Sizes) -> NativeKernel:
-        """The kernel for one shape. A frozen dataclass that holds open sizes gets `calls` only in this form."""
+        """The kernel for one shape. A frozen dataclass that holds open sizes gets `calls` only in this form.
+
+        It may keep extents that its calls can take. Those calls then serve every shape that gives an equal kernel.
+        """
         return sizes(self)
 
     @property

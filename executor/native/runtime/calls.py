@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 
-from staticgraph.executor.native.graph.kernel import Argument, Call
+from staticgraph.executor.native.graph.kernel import Argument, Call, OpenTable
 from staticgraph.executor.native.graph.nodes import Pointer
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime import machine
@@ -62,8 +63,8 @@ class CallWriter:
         if isinstance(argument, Pointer):
             register, start = argument.buffer.address()
             return register, start + argument.offset
-        if isinstance(argument, int | Extent):
-            return ins.ZERO, argument
+        if isinstance(argument, int | Extent | OpenTable):  # the last two are filled in for each shape
+            return ins.ZERO, cast(int, argument)
         self.keep.append(argument)
         return ins.ZERO, argument.ctypes.data if isinstance(argument, np.ndarray) else argument.address
 

@@ -23,7 +23,7 @@ from staticgraph.ir.extents import Sizes
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)
 _MAX_EVENTS = 1 << 16
 _BYTES_PER_RUNNER = 8 << 10
-_BYTES_PER_BODY = 8 << 10
+_BYTES_PER_BODY = 4 << 10  # for tables of its own
 
 
 class NativeRunner:
@@ -39,7 +39,7 @@ class NativeRunner:
                 words[entry] = body.address
 
         # The arena holds the registers, then each share's part, and then the frame.
-        writers = [assembler, *(body.writer for body in self.bodies)]
+        writers = [assembler, *(body.draft.writer for body in self.bodies)]
         self.shares = max([writer.shares for writer in writers])
         scratch_bytes = max([sizes(writer.scratch_bytes) for writer in writers])
         self.first_share = padded(8 * assembler.register_count)
@@ -65,7 +65,9 @@ class NativeRunner:
     @property
     def own_bytes(self) -> int:
         """About how much memory it holds beside its template's."""
-        return _BYTES_PER_RUNNER + self.words.nbytes + _BYTES_PER_BODY * len(self.bodies)
+        return (
+            _BYTES_PER_RUNNER + self.words.nbytes + sum([body.words.nbytes + _BYTES_PER_BODY for body in self.bodies])
+        )
 
     def run(self, feeds: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:
         if POOL.threads < self.shares:

@@ -63,7 +63,7 @@ class NativeSite(Site):
             details = sizes(details)._replace(op=sized_op(details.op, sizes))
         site = replace(self, details=details, flops=sizes(self.flops), output=str(sizes(self.spec) or ""))
         if self.subroutine is not None:
-            site.count_pieces(self.subroutine.body(sizes).calls)
+            site.count_pieces(self.subroutine.body(sizes).draft.calls)
         return site
 
     def failure(self, status: int, value: int) -> Exception:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import ctypes
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
+from staticgraph.executor.formulas import OpenWords
 from staticgraph.executor.limits import max_bytes, out_of_memory
 from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.graph.journal import Journal
@@ -24,7 +23,7 @@ from staticgraph.executor.native.runtime import machine
 from staticgraph.executor.native.runtime.assembler import Assembler
 from staticgraph.executor.native.runtime.workers import POOL
 from staticgraph.executor.native.target import Target
-from staticgraph.ir.extents import Extent, Formulas, Sizes, typical
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Origin, Variable
 from staticgraph.passes import pipeline
 from staticgraph.passes.lower.step import Step
@@ -122,23 +121,6 @@ class Template:
         words[machine.SYSTEM] = ctypes.addressof(machine.system_table())
         words[machine.ARRAY_COUNT] = len(step.feeds) + len(step.slots) + len(step.fetches)
         self.words = OpenWords(words)
-
-
-class OpenWords:
-    """Words of which some are extents."""
-
-    def __init__(self, words: Sequence[int | Extent]) -> None:
-        found = {i: word for i, word in enumerate(words) if isinstance(word, Extent)}
-        numbers = {extent: number for number, extent in enumerate(dict.fromkeys(found.values()))}
-        self.fixed = np.array([0 if i in found else word for i, word in enumerate(words)] if found else words, np.int64)
-        self.places, self.choices = np.array(list(found), int), np.array([numbers[x] for x in found.values()], int)
-        self.formulas = Formulas(list(numbers)) if found else None
-
-    def __call__(self, sizes: Sizes) -> np.ndarray:
-        words = self.fixed.copy()
-        if self.formulas is not None:
-            words[self.places] = self.formulas(sizes)[self.choices]
-        return words
 
 
 def _largest(region: Region) -> tuple[int, Origin | None]:

@@ -18,7 +18,7 @@ import numpy as np
 from staticgraph.errors import InvalidStateError
 from staticgraph.executor.locks import Guarded
 from staticgraph.executor.native.codegen import jit
-from staticgraph.executor.native.graph.kernel import Call, NativeKernel, Use
+from staticgraph.executor.native.graph.kernel import Call, NativeKernel, OpenTable, Use
 from staticgraph.executor.native.graph.nodes import Buffer, Control
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.graph.schedule import Task
@@ -128,6 +128,8 @@ class _SanitizingAssembler(Assembler):
         touched = self.touched
         tables = [argument for argument in call.arguments if isinstance(argument, np.ndarray)]
         self.touched = [*touched, *((Buffer(t.nbytes, None, ins.ZERO, t.ctypes.data), READ) for t in tables)]
+        for table in [argument for argument in call.arguments if isinstance(argument, OpenTable)]:
+            self.touched.append((Buffer(8 * len(table), None, *self.address(table)), READ))
         if call.is_foreign:
             self.mark_written([buffer for buffer, rights in touched if rights & WRITE], site)
         super().call(call, site)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from staticgraph.executor.native.graph import layout as layouts
 from staticgraph.executor.native.graph.kernel import Argument, Call, NativeKernel, Rule, Use
@@ -14,16 +14,18 @@ from staticgraph.executor.native.graph.nodes import Node, View
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.graph.splitting import added_up, combined
 from staticgraph.executor.native.kernels.linalg.products import TINY_MATMUL, is_tiny
+from staticgraph.executor.native.kernels.matmul import open_sizes
 from staticgraph.executor.native.kernels.matmul.deep import Part, split_depth
 from staticgraph.executor.native.kernels.matmul.plan import plan_packing, plan_product
 from staticgraph.executor.native.kernels.matmul.product import Product, Routine
 from staticgraph.ir.dtypes import is_float
-from staticgraph.ir.extents import holds_extents, replace_extents, typical
+from staticgraph.ir.extents import Sizes, holds_extents, replace_extents, typical
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 
 _REPEATS_WORTH_PACKING = 4  # for an operand that could be read in place
 
+_open_size = functools.lru_cache(256)(open_sizes.open_size)
 _planned = functools.lru_cache(256)(plan_product)  # layers repeat
 
 
@@ -45,6 +47,12 @@ class Matmul(NativeKernel):
         routine = _planned(product, use.target, use.threads, use.tuning.matmul)
         return [routine_call(routine, a, b, *(use.epilogue or use.outputs))]
 
+    def sized(self, sizes: Sizes) -> Matmul:
+        size = _open_size(self.product)
+        if size is None or sizes(size) < open_sizes.LEAST_SIZE:
+            return sizes(self)
+        return _bounded(self, open_sizes.capacity(sizes(size)))
+
     @property
     def flops(self) -> int:
         product = self.product
@@ -53,6 +61,11 @@ class Matmul(NativeKernel):
     @property
     def epilogue_columns(self) -> int:
         return self.product.n[0]
+
+
+@functools.lru_cache(256)
+def _bounded(kernel: Matmul, most: int) -> Matmul:
+    return replace(kernel, product=open_sizes.bounded(kernel.product, most))
 
 
 @dataclass(frozen=True, eq=False)

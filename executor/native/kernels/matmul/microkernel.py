@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.codegen.llvm import F32, F64, I8, Cell, Function, Val
 from staticgraph.executor.native.codegen.transposing import vectors_to_runs
+from staticgraph.executor.native.graph.kernel import Code
 from staticgraph.executor.native.kernels.matmul.shapes import row_pieces
 from staticgraph.executor.native.kernels.matmul.steps import Table, new_kernel, opaque, walk
 from staticgraph.executor.native.target import Target
+from staticgraph.ir.extents import Extent, chosen
 
 CACHE_LINE = 64
 
@@ -36,6 +40,28 @@ class TileTable(NamedTuple):
     fetch_bytes: int
     fetch_stride: int
     fetch_total: int
+
+
+class _OpenCode(NamedTuple):
+    address: int
+
+
+def microkernel(target: Target, itemsize: int, rows: int, *form: int) -> Code:
+    """The code of `generate_microkernel`. The number of rows may be open."""
+    if isinstance(rows, Extent):
+        return _OpenCode(chosen(_addresses(target, itemsize, *form), rows))
+    return jit.load(generate_microkernel, target, itemsize, rows, *form)
+
+
+@functools.cache
+def _addresses(target: Target, itemsize: int, *form: int) -> Callable[[int], int]:
+    """From a height to its code, which stays loaded: there are only so many microkernels."""
+    loaded: dict[int, Code] = {}
+
+    def address(rows: int) -> int:
+        return (loaded.get(rows) or loaded.setdefault(rows, microkernel(target, itemsize, rows, *form))).address
+
+    return address
 
 
 def generate_microkernel(

@@ -43,7 +43,7 @@ def packing_step(target: Target, itemsize: int, source: int, table: PackTable) -
         min(lane, last) * table.source_column for last in (lanes, (table.columns - 1) % lanes) for lane in range(lanes)
     ]
     piece = run_length(target, itemsize)
-    in_pieces = table.source_term == itemsize and table.depth >= piece
+    in_pieces = table.source_term == itemsize and type(table.depth) is int and table.depth >= piece
     code = jit.load(generate_transpose, target, itemsize, piece if in_pieces else 1)
     return Step(code, (*table, *offsets), (source, C, NULL, NULL))
 

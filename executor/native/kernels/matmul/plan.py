@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from staticgraph.executor.native.codegen import jit
-from staticgraph.executor.native.kernels.matmul.microkernel import CACHE_LINE, TileTable, generate_microkernel
+from staticgraph.executor.native.kernels.matmul.microkernel import CACHE_LINE, TileTable, microkernel
 from staticgraph.executor.native.kernels.matmul.packing import PackATable, PackTable, packing_a_step, packing_step
 from staticgraph.executor.native.kernels.matmul.product import Product, Routine
 from staticgraph.executor.native.kernels.matmul.shapes import (
     best_panel,
     is_worth_swapping,
+    open_heights,
     swapped_heights,
     swapped_panel,
     tallest_tile,
@@ -47,6 +47,7 @@ from staticgraph.executor.native.kernels.matmul.work import (
     total,
 )
 from staticgraph.executor.native.target import Target
+from staticgraph.ir.extents import chosen
 from staticgraph.passes.tuning import MatmulTuning
 
 _FEW_ROWS = 24  # below which reading B takes about as long as the arithmetic
@@ -66,7 +67,8 @@ def plan_product(product: Product, target: Target, threads: int, tuning: MatmulT
     shares, longest = share(planner.work, threads, tile, planner.lanes, planner.task, tuning)
     if product.epilogue:
         shares = [[redirect(steps, C, NULL) for steps in pieces] for pieces in shares]
-    routine = assemble(shares, (2, 1, 3) if planner.swapped else (1, 2, 3), target, planner.scratch_bytes)
+    is_open = product.open_m is not None or product.open_k is not None
+    routine = assemble(shares, (2, 1, 3) if planner.swapped else (1, 2, 3), target, planner.scratch_bytes, is_open)
     return routine._replace(longest_share=longest)
 
 
@@ -90,6 +92,10 @@ def plan_packing(
     return routine, round_up(columns.size, planner.panel) * column_bytes
 
 
+def _per_run(rows: int, tiles: int, runs: int) -> int:
+    return -(-rows // max(tiles * runs, 1))
+
+
 class _Planner:
     """Each method plans one level of the nest, from `task` down to `tiles`."""
 
@@ -101,7 +107,7 @@ class _Planner:
 
         m, a_row, c_row = product.m
         outer = tuple(
-            Axis(size, a * item, 0 if product.packed else b * item, c * item)
+            Axis(size, a * item, 0 if product.packed else b * item, c * item, product.open_m)
             for size, a, b, c in (*product.batch, (m, a_row, 0, c_row))
         )
         if self.epilogue:  # C's pointer counts positions instead
@@ -110,7 +116,7 @@ class _Planner:
             merged(axis for axis in outer if axis.b),
             merged(axis for axis in outer if not axis.b),
             (Axis(self.n, 0, product.n[1] * item if self.n > 1 else item, 1 if self.epilogue else item),),
-            merged(Axis(size, a * item, b * item, 0) for size, a, b in product.k),
+            merged(Axis(size, a * item, b * item, 0, product.open_k) for size, a, b in product.k),
             product.accumulate,
             packed=False,
             far=math.prod(level[0] for level in product.k) * self.n * item > self.tuning.far_b_bytes,
@@ -168,6 +174,7 @@ class _Planner:
 
     def finish_block(self, work: Work) -> Steps:
         (columns,), rows = work.columns, total(work.rows)
+        real_rows = math.prod(level.real_size for level in work.rows)
         stride = round_up(columns.size, self.machine.lanes(self.itemsize))
         in_scratch = work._replace(
             rows=dense(work.rows, "c", stride * self.itemsize), columns=(columns._replace(c=self.itemsize),)
@@ -175,7 +182,7 @@ class _Planner:
         block, steps = self.with_scratch(rows * stride * self.itemsize, self.multiply, in_scratch)
         return [
             *redirect(steps, C, SCRATCH, block),
-            epilogue_step(self.machine, block, stride, rows, columns.size, self.n),
+            epilogue_step(self.machine, block, stride, real_rows, columns.size, self.n),
         ]
 
     def multiply(self, work: Work) -> Steps:
@@ -236,7 +243,8 @@ class _Planner:
         buffer, steps = self.with_scratch(
             lines.size * stride, self.panels, work.along(field, (lines._replace(a=stride),))
         )
-        copy = packing_step(self.target, self.itemsize, A, PackTable(lines.size, lines.a, stride, along.size, along.a))
+        table = PackTable(lines.real_size, lines.a, stride, along.real_size, along.a)
+        copy = packing_step(self.target, self.itemsize, A, table)
         return redirect([copy], C, SCRATCH, buffer) + redirect(steps, A, SCRATCH, buffer)
 
     def with_a_in_tiles(self, work: Work) -> Steps:
@@ -249,7 +257,7 @@ class _Planner:
         copies, start, place = [], 0, buffer
         for height, count in heights:
             copy = packing_a_step(
-                self.machine, self.itemsize, height, PackATable(term.size, term.a, a_term, count, a_tile)
+                self.machine, self.itemsize, height, PackATable(term.real_size, term.a, a_term, count, a_tile)
             )
             copies += redirect(repeat([copy], (row.a, 0, 0), start), C, SCRATCH, place)
             start, place = start + height * count, place + count * a_tile
@@ -285,7 +293,7 @@ class _Planner:
         for width, start, repeats in ((self.panel, 0, count), (rest, count * self.panel, 1)):
             if width and repeats:
                 steps += repeat(
-                    body(work.along(COLUMNS, (columns.sized(width),))), columns[1:], start, repeats, self.panel
+                    body(work.along(COLUMNS, (columns.sized(width),))), columns.strides, start, repeats, self.panel
                 )
         return steps
 
@@ -310,29 +318,32 @@ class _Planner:
         if outer and row.size < 4:  # let tiles run along a longer level
             *outer, row = sorted(work.rows, key=lambda level: level.size)
         run, term = (Axis(1, 0, 0, 0), *work.terms)[-2:]
-        if (fetch[0] or self.far_c) and run.size == 1 and term.size % _RUN == 0:
+        if (fetch[0] or self.far_c) and run.size == 1 and term.open_size is None and term.size % _RUN == 0:
             run, term = Axis(term.size // _RUN, term.a * _RUN, term.b * _RUN, 0), term.sized(_RUN)
         vectors = -(-work.columns[0].size // self.lanes)
         last_lanes = work.columns[0].size - (vectors - 1) * self.lanes
         mask_b = last_lanes < self.lanes and not work.packed  # packed rows are padded, as are blocks in scratch
         ragged = mask_b or (last_lanes < self.lanes and (self.swapped or not self.epilogue))
-        heights = self.heights(row.size, self.tallest if work.a_tile else tallest_tile(self.target, vectors))
+        tallest = self.tallest if work.a_tile else tallest_tile(self.target, vectors)
+        heights = self.heights(row.size, tallest) if row.open_size is None else open_heights(row.open_size, tallest)
         swapped = self.swapped and work.columns[0].c != self.itemsize  # a lone dense column is stored as it is
         c_row = work.columns[0].c if swapped else row.c
         steps: Steps = []
         a_start = c_start = 0
         for height, count in heights:
+            c_fetch_rows = chosen(_per_run, height, 1, run.size - _LEAD) if self.far_c else 0
+            fetch_rows = chosen(_per_run, fetch[0], count, run.size) if fetch[0] else 0
             table = TileTable(
                 tiles=count, a_tile=work.a_tile or height * row.a, c_tile=height * row.c, a_row=row.a, c_row=c_row,
-                runs=run.size, a_run=run.a, b_run=run.b, depth=term.size, a_term=term.a, b_term=term.b,
+                runs=run.size, a_run=run.a, b_run=run.b, depth=term.real_size, a_term=term.a, b_term=term.b,
                 accumulate=work.accumulate, last_lanes=last_lanes,
-                c_fetch_rows=-(-height // max(run.size - _LEAD, 1)), c_fetch_total=height if self.far_c else 0,
-                fetch_rows=-(-fetch[0] // (count * run.size)), fetch_bytes=fetch[1], fetch_stride=fetch[2],
+                c_fetch_rows=c_fetch_rows, c_fetch_total=height if self.far_c else 0,
+                fetch_rows=fetch_rows, fetch_bytes=fetch[1], fetch_stride=fetch[2],
                 fetch_total=0 if steps else fetch[0],
             )  # fmt: skip
             form = (ragged, mask_b, swapped, swapped and work.accumulate)
-            code = jit.load(generate_microkernel, self.target, self.itemsize, height, vectors, *form)
-            steps.append(Step(code, table, offsets=(a_start, 0, c_start, 0)))
+            code = microkernel(self.target, self.itemsize, height, vectors, *form)
+            steps.append(Step(code, table, offsets=(a_start, 0, c_start, 0), repeats=chosen(min, count, 1)))
             a_start, c_start = a_start + count * table.a_tile, c_start + count * table.c_tile
         return loop_over(tuple(outer), steps)
 
@@ -371,7 +382,7 @@ class _Planner:
 
         def one_panel(part: Work) -> Steps:
             (columns,) = part.columns
-            table = PackTable(term.size, term.b, self.panel_stride, columns.size, columns.b)
+            table = PackTable(term.real_size, term.b, self.panel_stride, columns.size, columns.b)
             return loop_over(tuple(outer), [packing_step(self.target, self.itemsize, B, table)])
 
         columns = work.columns[0]._replace(c=total(work.terms) * self.itemsize)

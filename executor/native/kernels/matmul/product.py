@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from staticgraph.executor.native.codegen import jit
+from staticgraph.executor.native.graph.kernel import OpenTable
 from staticgraph.passes.tiling.shares import Shares
 
 
@@ -26,6 +27,8 @@ class Product(NamedTuple):
     accumulate: bool = False  # C += A B; never together with an epilogue
     epilogue: bool = False
     packed: bool = False  # B is the buffer that plan_packing's routine wrote
+    open_m: int | None = None  # an extent that is the real size of m, whose own is then a bound; there is no batch
+    open_k: int | None = None  # likewise for the only level of k
 
 
 class Routine(NamedTuple):
@@ -36,7 +39,7 @@ class Routine(NamedTuple):
     """
 
     code: jit.Code
-    descriptor: np.ndarray
+    descriptor: np.ndarray | OpenTable
     keep: object  # what the descriptor points into
     shares: Shares  # of one task to a piece
     scratch_bytes: int

@@ -12,6 +12,7 @@ import functools
 from staticgraph.executor.native.codegen.transposing import run_length
 from staticgraph.executor.native.kernels.matmul.work import Work, total
 from staticgraph.executor.native.target import Target
+from staticgraph.ir.extents import chosen
 from staticgraph.passes.tuning import MatmulTuning
 
 _MOST_ROWS = 12  # each row's offset in A takes a general register
@@ -48,6 +49,7 @@ def swapped_panel(target: Target, vectors: int, rows: int) -> tuple[int, float]:
     return best_panel(target, vectors, rows if rows <= tallest else min(tallest, 8))
 
 
+@functools.lru_cache(maxsize=1024)
 def tile_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
     """(height, count) pairs that cover the rows with no short tile, and with few distinct heights."""
     tiles = -(-rows // tallest)
@@ -60,6 +62,16 @@ def tile_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
         height, taller = divmod(rows, tiles)
         pairs = [(height + 1, taller), (height, tiles - taller)]
     return [pair for pair in pairs if pair[1]]
+
+
+def open_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
+    """`tile_heights` for an open number of rows: always two pairs, of which the second may count no tile."""
+    return [(chosen(_entry, rows, tallest, pair, 0), chosen(_entry, rows, tallest, pair, 1)) for pair in (0, 1)]
+
+
+def _entry(rows: int, tallest: int, pair: int, field: int) -> int:
+    pairs = tile_heights(rows, tallest)
+    return (pairs[pair] if pair < len(pairs) else (pairs[0][0], 0))[field]
 
 
 def swapped_heights(rows: int, tallest: int) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ import itertools
 import math
 
 from staticgraph.executor.native.kernels.matmul.steps import Steps, repeat
-from staticgraph.executor.native.kernels.matmul.work import Body, Work, total
+from staticgraph.executor.native.kernels.matmul.work import Axis, Body, Work, total
 from staticgraph.passes.tuning import MatmulTuning
 
 _LEAST_SPARE = 4  # in least shares, of a piece that is set aside for work stealing
@@ -30,8 +30,9 @@ def share(
     plan = functools.cache(body)
 
     def steps(box: Box) -> Steps:
-        axes, rows_at = tuple(axis.sized(len(span)) for axis, span in zip(grid.axes, box)), len(work.batch)
-        moves = [sum(span.start * axis[operand] for span, axis in zip(box, axes)) for operand in (1, 2, 3)]
+        axes, rows_at = tuple(map(_part, grid.axes, box)), len(work.batch)
+        starts = [_position(axis, span.start) for axis, span in zip(grid.axes, box)]
+        moves = [sum(start * axis.strides[operand] for start, axis in zip(starts, axes)) for operand in range(3)]
         return repeat(plan(work._replace(batch=axes[:rows_at], rows=axes[rows_at:-1], columns=axes[-1:])), moves, 1)
 
     boxes = grid.boxes(threads)
@@ -39,11 +40,22 @@ def share(
     return pieces, max(map(grid.effort, boxes)) / grid.effort(grid.whole)
 
 
+def _position(axis: Axis, planned: int) -> int:
+    """An open axis shrinks evenly to its real size."""
+    return planned if axis.open_size is None else axis.open_size * planned // axis.size
+
+
+def _part(axis: Axis, span: range) -> Axis:
+    is_open = axis.open_size is not None
+    return axis.sized(len(span), _position(axis, span.stop) - _position(axis, span.start) if is_open else None)
+
+
 class _Grid:
     def __init__(self, work: Work, tile: tuple[int, int], lanes: int, tuning: MatmulTuning) -> None:
         self.axes, self.rows_at = (*work.batch, *work.rows, *work.columns), len(work.batch)
         self.lanes, self.depth, self.tuning = lanes, total(work.terms), tuning
         units = [1] * (len(self.axes) - 2) + [*tile]
+        units = [unit if axis.open_size is None else 2 for axis, unit in zip(self.axes, units)]  # none shrinks away
         self.units = [unit if axis.c else axis.size for axis, unit in zip(self.axes, units)]
         self.whole: Box = tuple(range(axis.size) for axis in self.axes)
 

@@ -1,6 +1,6 @@
 """Loop nests as data, and the one function that walks them.
 
-A step calls a kernel `count` times with four pointers, each taken from one of the caller's and moved by an
+A step calls a kernel any number of times with four pointers, each taken from one of the caller's and moved by an
 offset and a stride. The walker is itself a kernel whose table is a list of steps, so steps nest.
 """
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.codegen.llvm import I8, I32, I64, PTR, VOID, Function, Val
+from staticgraph.executor.native.graph.kernel import Code, OpenTable
 from staticgraph.executor.native.kernels.matmul.product import Routine
 from staticgraph.executor.native.target import Target
 
@@ -26,7 +27,7 @@ _STEP_WORDS = 3 + 3 * _POINTERS
 
 
 class Step(NamedTuple):
-    code: jit.Code | None  # None for the walker
+    code: Code | None  # None for the walker
     table: Sequence[int] | Sequence[Step]
     sources: Sequence[int] = (A, B, C, EXTRA)
     offsets: Sequence[int] = _STILL
@@ -51,7 +52,7 @@ def repeat(steps: Steps, strides: Sequence[int], start: int, count: int = 1, eve
     for code, table, sources, offsets, repeats, own_strides in steps if count == 1 else [group(steps)]:
         if start:
             offsets = [offset + start * moves[source] for source, offset in zip(sources, offsets)]
-        if count > 1:
+        if count != 1:
             repeats, own_strides = count, [every * moves[source] for source in sources]
         result.append(Step(code, table, sources, offsets, repeats, own_strides))
     return result
@@ -72,15 +73,17 @@ def redirect(steps: Steps, pointer: int, source: int, offset: int = 0) -> Steps:
     ]
 
 
-def assemble(shares: list[list[Steps]], operands: Sequence[int], target: Target, scratch_bytes: int) -> Routine:
+def assemble(
+    shares: list[list[Steps]], operands: Sequence[int], target: Target, scratch_bytes: int, is_open: bool = False
+) -> Routine:
     """Lay the pieces out as one table. `operands` says which words of args are A, B and C; EXTRA is args itself."""
     tasks = [steps for pieces in shares for steps in pieces]
     entry, walker = jit.load(generate_entry, target), jit.load(generate_walker, target)
     words = [*operands, *[0] * (2 * len(tasks))]
     placed: dict[int, int] = {}
-    codes = {entry}
+    codes: set[Code] = {entry}
 
-    def link(at: int, code: jit.Code | None, table: Sequence) -> None:
+    def link(at: int, code: Code | None, table: Sequence) -> None:
         """Write the kernel's address at `at`, then the distance from there to its table."""
         if id(table) not in placed:
             start = placed[id(table)] = len(words)
@@ -96,9 +99,8 @@ def assemble(shares: list[list[Steps]], operands: Sequence[int], target: Target,
     for index, steps in enumerate(tasks):
         call = (steps[0].code, steps[0].table) if steps == [Step(steps[0].code, steps[0].table)] else (None, steps)
         link(len(operands) + 2 * index, *call)
-    return Routine(
-        entry, np.array(words, np.int64), codes, tuple((1,) * len(pieces) for pieces in shares), scratch_bytes
-    )
+    descriptor = OpenTable(words) if is_open else np.array(words, np.int64)
+    return Routine(entry, descriptor, codes, tuple((1,) * len(pieces) for pieces in shares), scratch_bytes)
 
 
 def new_kernel(target: Target) -> Function:
@@ -162,7 +164,7 @@ def generate_walker(target: Target) -> Function:
             )
             for slot in range(_POINTERS)
         ]
-        with walk(fn, fn.word(step, 2), *movers) as pointers:
+        with fn.when(fn.word(step, 2).ne(0)), walk(fn, fn.word(step, 2), *movers) as pointers:
             _call(fn, step, *pointers, fn.word(sources, SCRATCH, PTR))
     return fn
 

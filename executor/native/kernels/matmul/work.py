@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from staticgraph.executor.native.kernels.matmul.steps import Steps, repeat
+from staticgraph.ir.extents import chosen
 
 
 class Axis(NamedTuple):
@@ -14,9 +15,18 @@ class Axis(NamedTuple):
     a: int
     b: int
     c: int
+    open_size: int | None = None  # an extent that is the real size; `size` is then the most that it can be
 
-    def sized(self, size: int) -> Axis:
-        return Axis(size, self.a, self.b, self.c)
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return self.a, self.b, self.c
+
+    @property
+    def real_size(self) -> int:
+        return self.size if self.open_size is None else self.open_size
+
+    def sized(self, size: int, open_size: int | None = None) -> Axis:
+        return Axis(size, self.a, self.b, self.c, open_size)
 
 
 Levels = tuple[Axis, ...]  # outermost first
@@ -55,8 +65,8 @@ def merged(levels: Iterable[Axis]) -> Levels:
     """The same positions in the same order, in as few levels as can be, but at least one."""
     result: list[Axis] = []
     for level in levels:
-        size, a, b, c = level
-        if result and result[-1][1:] == (size * a, size * b, size * c):
+        size, a, b, c, _ = level
+        if result and result[-1].strides == (size * a, size * b, size * c):
             result[-1] = level.sized(result[-1].size * size)
         elif size > 1:
             result.append(level)
@@ -76,14 +86,14 @@ def exchanged(work: Work) -> Work:
     """The same work with A and B trading places."""
 
     def trade(levels: Levels) -> Levels:
-        return tuple(Axis(size, b, a, c) for size, a, b, c in levels)
+        return tuple(level._replace(a=level.b, b=level.a) for level in levels)
 
     return Work(trade(work.batch), trade(work.rows), trade(work.columns), trade(work.terms), *work[4:])
 
 
 def loop_over(levels: Levels, steps: Steps) -> Steps:
     for level in reversed(levels):
-        steps = repeat(steps, level[1:], 0, level.size)
+        steps = repeat(steps, level.strides, 0, level.size)
     return steps
 
 
@@ -100,6 +110,8 @@ def cut(work: Work, field: int, limit: int, body: Body, unit: int = 1, last: Bod
     grain = 1 if inner else unit
     most = max(limit // total(inner) // grain, 1) * grain
     block = round_up(-(-outer.size // -(-outer.size // most)), grain)
+    if outer.open_size is not None:
+        return _cut_open(work, field, block, body)
     count = -(-outer.size // block)
     adds = field == TERMS and not work.accumulate  # the first block of a sum overwrites C, and the others add to it
     bounds = sorted({0, int(adds), count - 1 if last or outer.size % block else count, count})
@@ -110,5 +122,20 @@ def cut(work: Work, field: int, limit: int, body: Body, unit: int = 1, last: Bod
         if adds and start:
             part = part._replace(accumulate=True)
         inside = cut(part, field, limit, body, unit, last if stop == count else None)
-        steps += repeat(inside, outer[1:], start * block, stop - start, block)
+        steps += repeat(inside, outer.strides, start * block, stop - start, block)
     return steps
+
+
+def _cut_open(work: Work, field: int, block: int, body: Body) -> Steps:
+    """Any number of whole blocks, and one more that is never empty. In a sum that one comes first, to overwrite C."""
+    (level,) = work[field]  # type: ignore[misc]
+    count = chosen(_whole_blocks, level.open_size, block)
+    rest = level.real_size - count * block
+    whole, part = (work.along(field, (level.sized(block, size),)) for size in (None, rest))
+    if field == TERMS:
+        return body(part) + repeat(body(whole._replace(accumulate=True)), level.strides, rest, count, block)
+    return repeat(body(whole), level.strides, 0, count, block) + repeat(body(part), level.strides, count * block)
+
+
+def _whole_blocks(size: int, block: int) -> int:
+    return (size - 1) // block
