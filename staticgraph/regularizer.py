@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from staticgraph import ops
+from staticgraph.hints import hint_module
 from staticgraph.ir.value import Value
 from staticgraph.nn.arguments import number
 
@@ -29,3 +30,6 @@ class L2Decay(_Decay):
 
     def __call__(self, weight: Value) -> Value:
         return self.coeff * weight
+
+
+hint_module(__name__)

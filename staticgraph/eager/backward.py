@@ -204,7 +204,8 @@ def backward(
         propagate(targets, seeds, retain_graph)
     if not has_leaves:
         raise InvalidStateError(
-            "nothing here takes a gradient: every input has stop_gradient=True, or it was computed under no_grad"
+            "nothing here takes a gradient: every input has stop_gradient=True, or it was computed under no_grad, or "
+            "its path passes through detach, an int or a bool, as after argmax or a comparison"
         )
 
 

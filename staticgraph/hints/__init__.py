@@ -101,6 +101,7 @@ def hint_module(name: str) -> None:
 
     members = vars(sys.modules[name])
     members["__getattr__"] = __getattr__
+    members.setdefault("__path__", [])  # only for a package does `from ... import` go on to ask the finders
     for member in members.values():
         if isinstance(member, type) and member.__module__.startswith(name):
             for cls in member.__mro__[:-1]:

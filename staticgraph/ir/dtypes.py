@@ -67,7 +67,8 @@ def as_dtype(dtype: Any) -> np.dtype:
             return _CANONICAL[np.dtype(dtype).newbyteorder("=")]
     except (TypeError, KeyError, ValueError, SyntaxError):
         pass
-    raise InvalidTypeError(f"expected a dtype among {', '.join(map(str, DTYPES))}, got {dtype!r}")
+    hint = "; a shape is one argument, as in [2, 3]" if type(dtype) is int else ""
+    raise InvalidTypeError(f"expected a dtype among {', '.join(map(str, DTYPES))}, got {dtype!r}{hint}")
 
 
 class _Default:

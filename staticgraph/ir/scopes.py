@@ -38,3 +38,11 @@ def within(outer: str, name: str, levels: Iterable[Level] | None = None) -> Scop
     """The scope `name` inside `outer`. By default its levels are the parts of the name."""
     inner = levels_of(name) if levels is None else levels
     return with_levels("/".join(filter(None, [outer, name])), (*levels_of(outer), *inner))
+
+
+def layer_clause(scope: str) -> str:
+    """For an error's message: the layer in which an op was recorded, if any."""
+    layers = [level for level in levels_of(scope) if level.kind not in ("", COMPOSITE)]
+    if len(layers) < 2:
+        return "".join(f"; in the {layer.kind} layer {layer.name}" for layer in layers)
+    return f"; in the {layers[-1].kind} layer {'.'.join(layer.name for layer in layers[1:])!r} of {layers[0].kind}"

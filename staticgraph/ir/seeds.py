@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from staticgraph.errors import InvalidTypeError
+from staticgraph.hints import hints_keywords
 
 if TYPE_CHECKING:
     from staticgraph.ir.program import Program
@@ -28,6 +29,7 @@ def check_seed(value: int) -> int:
         raise InvalidTypeError(f"expected an int for a seed, got {value!r}") from None
 
 
+@hints_keywords
 def seed(n: int) -> None:
     """Seed eager random ops, and the programs that do not have a seed yet."""
     Seeds.seed = check_seed(n)

@@ -21,7 +21,11 @@ def count(owner: object, name: str, value: Any, least: int = 1) -> int:
 def number(owner: object, name: str, value: Any, low: float = 0, below: float = math.inf) -> float:
     """A float in [low, below)."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise InvalidTypeError(f"{type(owner).__name__}: expected a number for {name}, got {value!r:.80}")
+        are_parameters = isinstance(value, list) and any(getattr(item, "persistable", False) for item in value)
+        got = (
+            "parameters; give them by keyword, as parameters=layer.parameters()" if are_parameters else f"{value!r:.80}"
+        )
+        raise InvalidTypeError(f"{type(owner).__name__}: expected a number for {name}, got {got}")
     require(owner, low <= float(value) < below, f"{name} in [{low}, {below})", value)
     return float(value)
 

@@ -12,6 +12,7 @@ from staticgraph.ir.context import context, entering
 from staticgraph.ir.dims import check_shape
 from staticgraph.ir.graph import Block
 from staticgraph.ir.program import Program
+from staticgraph.ir.scopes import layer_clause
 from staticgraph.ir.value import Spec
 from staticgraph.ops.registry import REGISTRY, Kind, OpDef
 
@@ -58,6 +59,7 @@ def blame(error: Error, op_type: str) -> Error:
     message, names = error.message, [op_type]
     if context.origin is not None:
         error.source, outer = context.origin.source, context.origin.op_type
+        error.within = layer_clause(context.origin.scope)
         message, names = message.removeprefix(f"{outer}: "), [op_type, outer]
     for name in names:
         message = message if message.startswith(f"{name}: ") else f"{name}: {message}"

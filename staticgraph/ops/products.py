@@ -124,6 +124,8 @@ def _linear_bias_gradient(g: Value, out: Value, x: Value, weight: Value, bias: V
 )
 def _LINEAR(x: Value, weight: Value, bias: Value) -> Value:
     expect(weight.ndim == 2, "a weight of shape [in,out]", weight)
+    has_width = not x.ndim or may_equal(x.shape[-1], weight.shape[0])
+    expect(has_width, f"an input of width {weight.shape[0]}, for a weight of {weight.spec}", x)
     fits = bias is None or bias.shape in ((), (1,)) or (bias.ndim == 1 and may_equal(bias.shape[0], weight.shape[1]))
     expect(fits, f"a bias of shape [{weight.shape[1]}]", bias)
     return matmul(x, weight) if bias is None else matmul(x, weight) + bias

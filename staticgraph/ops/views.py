@@ -118,7 +118,8 @@ def with_leading_axes(x: V, count: int) -> V:
 
 def _infer_transpose(x: Spec, axes: tuple[int, ...]) -> Spec:
     check_axes(axes, x.ndim)
-    expect(len(axes) == x.ndim, f"all the axes of {x}", axes)
+    hint = " (swapaxes exchanges two)" if len(axes) == 2 else ""
+    expect(len(axes) == x.ndim, f"all the axes of {x}{hint}", axes)
     return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)
 
 

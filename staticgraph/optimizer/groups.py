@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from staticgraph.errors import InvalidTypeError, InvalidValueError, suggest
 from staticgraph.ir.dtypes import float64
 from staticgraph.ir.graph import Variable
@@ -29,11 +27,6 @@ class LearningRate:
     _not_watched = ("start",)  # by `to_static`, whose programs read the slot
 
     def __init__(self, owner: object, given: float | LRScheduler, what: str) -> None:
-        if isinstance(given, Iterable) and not isinstance(given, str | Value | np.ndarray):
-            raise InvalidTypeError(
-                f"{type(owner).__name__}: expected a number for learning_rate, which comes first, got a "
-                f"{type(given).__name__}; give parameters by keyword, as parameters=layer.parameters()"
-            )
         self.what = what
         self.schedule = given if isinstance(given, LRScheduler) else None
         self.start = 0.0 if self.schedule else number(owner, "learning_rate", given)

@@ -13,6 +13,7 @@ import numpy as np
 from staticgraph.eager.tensor import Tensor
 from staticgraph.errors import InvalidTypeError, InvalidValueError
 from staticgraph.executor.arrays import convert
+from staticgraph.hints import hints_methods
 from staticgraph.ir import dims
 from staticgraph.ir.dtypes import DTYPES, dtype_or_default, short_name
 from staticgraph.ir.names import check_user_name
@@ -20,6 +21,7 @@ from staticgraph.ops.operands import to_array
 from staticgraph.tracing.watch.places import PLAIN, is_users
 
 
+@hints_methods
 class InputSpec:
     """The type of one argument of a converted function. A dim is an int, None or -1 (any size), or a name.
 

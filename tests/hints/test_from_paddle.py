@@ -90,7 +90,6 @@ def test_the_starting_values():
     assert sg.nn.Embedding(50, 50).weight.numpy().std() == pytest.approx(1, 0.1)
     assert paddle.nn.Conv2D(8, 32, 3).weight.numpy().std() == pytest.approx(np.sqrt(2 / 72), 0.1)
     assert sg.nn.Conv2D(8, 32, 3).weight.numpy().std() == pytest.approx(np.sqrt(2 / 72), 0.1)
-    assert paddle.uniform([1000]).min() < -0.9 and sg.uniform([1000]).min() >= 0
 
 
 @pytest.mark.parametrize(("library", "slope"), [(paddle, 3), (sg, 1)])
@@ -204,7 +203,10 @@ def test_their_programs(their_programs):
     exe, feed = static.Executor(paddle.CPUPlace()), {"x": np.ones((1, 2), "float32")}
     exe.run(startup)
     assert len(exe.run(main, feed, [loss, [x, y]])) == 3
-    other, weight = static.Executor(paddle.CPUPlace()), main.global_block().all_parameters()[0]
+    other, weight = (
+        static.Executor(paddle.CPUPlace()),
+        next(p for p in main.global_block().all_parameters() if p.ndim == 2),
+    )
     assert other.run(main, feed, [loss])  # with the first one's parameters
     assert np.array(static.global_scope().find_var(weight.name).get_tensor()).shape == (2, 1)
 

@@ -98,6 +98,8 @@ def test_imports(things):
         "import staticgraph.nn.functional as F": "sg.relu",
         "import staticgraph.optim": "sg.optimizer",
         "from staticgraph.nn import Module": "sg.nn.Layer",
+        "from staticgraph.optimizer.lr import StepLR": "StepDecay",
+        "from staticgraph.io import DataLoader": "no data loaders",
         "from staticgraph import randn": "sg.normal",
     }.items():
         with pytest.raises(ImportError, match=hint) as caught:
@@ -113,6 +115,9 @@ def test_keywords(things):
         "x.flatten(start_dim=1)": "use start_axis=",
         "sg.transpose(x, perm=[1, 0])": "use axes=",
         "sg.cross_entropy(input=x, label=x)": "use logits=; unexpected keyword argument 'label'; use labels=",
+        "x.reshape(shape=[6])": "by position",
+        "x.transpose(dim0=0, dim1=1)": "swapaxes",
+        "sg.zeros(2, 3)": "as in [2, 3]",
         "sg.var(x, unbiased=True)": "ddof=1",
         "sg.zeros([2], device='cpu')": "no places",
         "sg.to_tensor(1.0, requires_grad=True)": "stop_gradient=False",

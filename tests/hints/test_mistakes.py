@@ -109,7 +109,7 @@ def test_a_loss_of_frozen_or_blocked_parameters_says_so(guard):
 
 
 def test_a_wrong_width_names_the_layer(guard):
-    expected = r"5.*; in the Linear layer linear_\d+, which is 'body.2' of Net \(at .*test_mistakes.py"
+    expected = r"width 5.*; in the Linear layer linear_\d+, which is 'body.2' of Net \(at .*test_mistakes.py"
     with guard, pytest.raises(ValueError, match=expected):
         Net(5)(sg.data("x", [None, 2]))
     for net in (Net(5), sg.to_static(Net(5), backend="numpy")):
@@ -117,3 +117,7 @@ def test_a_wrong_width_names_the_layer(guard):
             net(sg.ones([3, 2]))
     with pytest.raises(ValueError, match=r"; in the Conv2D layer conv2d_\d+ \(at"):
         nn.Conv2D(3, 4, 1)(sg.ones([1, 2, 4, 4]))
+    with guard:  # a width that only a run knows
+        y = Net()(sg.data("wide", [None, None]))
+    with pytest.raises(ValueError, match="width 2.*; in the Linear layer 'body.0' of Net"):
+        sg.Executor("numpy").run(y.block.program, {"wide": np.ones((1, 3))}, [y])
