@@ -61,6 +61,7 @@ SILENT = {
     "full": ("paddle.full([2], 1)", "sg.full([2], 1.0)"),
     "one_hot": ("F.one_hot(ids, 3)", "sg.one_hot(ids, 3, 'float32')"),
     "sequence_mask": ("F.sequence_mask(ids)", "sg.sequence_mask(ids, dtype='int64')"),
+    "normal": ("paddle.normal(0, 1, [3]) * 0", "sg.normal([3], 0, 1) * 0"),
     "linalg.norm": ("paddle.linalg.norm(a, 1)", "sg.linalg.norm(a.flatten(), 1)"),
     "linalg.svd": ("paddle.linalg.svd(t)[2].abs()", "sg.linalg.svd(t, full_matrices=False)[2].abs()"),
     "scaled_dot_product_attention": (
@@ -251,7 +252,7 @@ def formulas():
 
 
 UNCOMPARED = {
-    "is_tensor", "randn_like", "rand_like", "bernoulli", "empty_like", "increment", "shape", "rank", "numel", "mv",
+    "is_tensor", "in_dynamic_mode", "randn_like", "rand_like", "bernoulli", "empty_like", "increment", "shape", "rank", "numel", "mv",
     "bmm", "swapdims", "view_as_complex", "as_complex", "cholesky_inverse",
 }  # fmt: skip
 

@@ -1,13 +1,16 @@
 """The `python` blocks of each page run in order, as one script, in a fresh process and an empty folder."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import staticgraph as sg
 from staticgraph.passes.pipeline import PASS_NAMES
 from tools import stages
 
@@ -26,7 +29,8 @@ def script_of(page):
     return "\n".join(lines)
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if script_of(page).strip()]
+ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in ALL_PAGES if script_of(page).strip()]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -55,3 +59,45 @@ def test_the_listings_of_the_architecture_page_are_current():
 
 def test_the_architecture_page_names_every_pass():
     assert [name for name in PASS_NAMES if f"`{name}`" not in stages.PAGE.read_text("utf-8")] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "labels"), [("README.md", np.eye(2)), ("docs/from-pytorch.md", np.arange(2))])
+def test_the_three_lines_for_a_pytorch_model(page, labels):
+    """They are the only `py` blocks, and leave out the training loop."""
+    torch = pytest.importorskip("torch")
+    (block,) = re.findall(r"```py\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    *recording, copying = block.splitlines()
+    module, exe = torch.nn.Linear(2, 2), sg.Executor("numpy")
+    before = module.weight.tolist()
+    with sg.program_guard(main := sg.Program(), startup := sg.Program()):
+        x, y = sg.data("x", [2, 2]), sg.data("y", labels.shape, "float32" if labels.ndim == 2 else "int64")
+        names = {"sg": sg, "module": module, "example_x": torch.ones(2, 2), "x": x, "y": y, "exe": exe}
+        exec("\n".join(recording), names)
+    exe.run(startup)
+    exe.run(main, {x: np.eye(2), y: labels})
+    exec(copying, names)
+    assert module.weight.tolist() != before
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_and_paths_lead_somewhere():
+    broken = []
+    for page in ALL_PAGES:
+        text = page.read_text("utf-8")
+        for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", re.sub(r"`[^`\n]+`", "", text)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append((page.name, path, anchor))
+        paths = re.findall(r"`((?:staticgraph|passes|executor|tests|tools|examples)/[\w./]*)`", text)
+        broken += [(page.name, path) for path in paths if not (ROOT / path).exists()]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page.name for page in ALL_PAGES[1:] if f"| [{page.stem}](docs/{page.name}) |" not in readme] == []

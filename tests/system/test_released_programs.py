@@ -1,9 +1,10 @@
 """Programs that were written against the first release keep working. tests/io/test_file_compatibility.py has its files.
 
-tests/data/release_0_1 holds that release's signatures and the code of its docs. They are never written again.
+tests/data/release_0_1 holds its signatures, the code of its docs and programs that it saved. None is written again.
 """
 
 import json
+import lzma
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +100,24 @@ def test_its_backward_gets_the_stack_too():
     x = sg.to_tensor(X, stop_gradient=False)
     op([x, 2 * x]).sum().backward()
     assert_allclose(x.grad, 27 * X**2)
+
+
+def as_arrays(items):
+    return {name: np.array(elements, dtype).reshape(shape) for name, (dtype, shape, elements) in items.items()}
+
+
+def check_saved_program(name, saved):
+    program, expected = sg.Program.from_json(json.dumps(saved["program"])), as_arrays(saved["results"])
+    for got, want in zip(
+        sg.Executor("numpy").run(program, as_arrays(saved["feed"]), list(expected)), expected.values()
+    ):
+        assert_allclose(got, want, 1e-6, 1e-9, err_msg=name, strict=True)
+
+
+@pytest.mark.slow
+def test_its_saved_programs_of_every_op_type_give_its_results():
+    """Rows of its op table with their gradients, as recorded or decomposed, and its NumPy back end's results."""
+    rows = json.loads(lzma.decompress((RELEASE / "op_programs.json.xz").read_bytes()))
+    assert len(rows) > 100
+    for name, saved in rows.items():
+        check_saved_program(name, saved)
