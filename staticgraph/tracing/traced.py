@@ -154,6 +154,7 @@ class Traced:
         with self.scope.lock:
             self._bind()
             results = self.executor.run(self.runnable, dict(zip(self.feed_names, arrays)), self.fetches, self.scope)
+            self.scope.device_copies.release_all()  # the Tensors hold the scope's own arrays
         count = len(self.outputs)
         self._repeat_effects(tensors, [Tensor(result) for result in results[count:]])
         if node is None:

@@ -252,7 +252,8 @@ def formulas():
 
 
 UNCOMPARED = {
-    "is_tensor", "in_dynamic_mode", "randn_like", "rand_like", "bernoulli", "empty_like", "increment", "shape", "rank", "numel", "mv",
+    "is_tensor", "in_dynamic_mode", "randn_like", "rand_like", "bernoulli", "empty_like",
+    "increment", "shape", "rank", "numel", "mv",
     "bmm", "swapdims", "view_as_complex", "as_complex", "cholesky_inverse",
 }  # fmt: skip
 

@@ -216,3 +216,11 @@ def test_a_missing_jax_is_named():
     script = "import sys, staticgraph; sys.modules['jax'] = None; staticgraph.Executor('xla')"
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "MissingDependencyError: the XLA back end needs JAX" in errors
+
+
+def test_a_converted_step_leaves_the_eager_weights_current():
+    w = sg.create_parameter([], initializer=1.0)
+    double = sg.to_static(lambda: sg.assign(w * 2, w), backend="xla")
+    for expected in (2, 4, 8, 16):
+        double()
+        assert w.item() == expected
