@@ -51,7 +51,9 @@ def test_an_attention_layers_gradient_is_three_clicks_away_among_5000_ops(page):
     run = next(text for text in browser.texts(".box.backward b") if text.startswith("head … "))
     browser.click(".box.backward b", run)
     browser.click(".box.backward b", "blocks.25")
-    assert [text for text in browser.texts(".box.backward b") if "#" in text] == [f"dropout #{n}" for n in (3, 2, 1)]
+    assert [text for text in browser.texts(".backward:not(.port) b") if "#" in text] == [
+        f"dropout #{n}" for n in (3, 2, 1)
+    ]
     browser.click(".box.backward b", "self_attn")
     assert browser.texts("#trail button") == ["Overview", run, "blocks.25", "self_attn"]
     assert {"attention_grad", "q_proj", "out_proj"} <= set(browser.texts(".box.backward b"))
