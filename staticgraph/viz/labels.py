@@ -121,6 +121,11 @@ def what_it_does(work: Sequence[Node], width: int, is_part_of_a_rule: bool = Fal
     return summary(types, width)
 
 
+def _names(title: str, op_type: str) -> bool:
+    """Whether a layer's title says which op it is, as `layer_norm_0` and `2: LayerNorm` do."""
+    return re.sub("[^a-z]", "", title.lower()) == re.sub("[^a-z]", "", op_type)
+
+
 def describe(box: Box, width: int, is_folded: bool) -> tuple[str, list[str], str]:
     """A box's title, the lines under it and its tooltip. Lists of ops wrap at `width` characters."""
     first = box.nodes[0]
@@ -137,7 +142,7 @@ def describe(box: Box, width: int, is_folded: bool) -> tuple[str, list[str], str
     is_gradient = first.phase.role == "backward"
     is_vague = is_folded and is_gradient and first.kind == "op" and (box.title or first.op_types[0] in _PLUMBING)
     if len(work) == 1 and not is_vague:
-        is_told = first.kind == "op" and box.title.rpartition("/")[2].startswith(f"{first.op_types[0]}_")
+        is_told = first.kind == "op" and _names(box.title.rpartition("/")[2], first.op_types[0])
         lines = [first.title] if box.title and not is_told else []
         lines += [summary(first.op_types, width)] if first.kind == "kernel" and any(first.results) else []
         results = [f"→ {result}" if slots else result for result in _few(first.results)]

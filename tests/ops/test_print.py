@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from staticgraph.passes.tuning import Tuning
 
 X = np.array([1.0, 2.0, 3.0])
 
@@ -150,15 +149,14 @@ def test_vmap_prints_each_row_where_that_row_gets(capsys):
 
 
 def test_tiles_keep_the_order(capsys):
-    def function(x):
-        hidden = sg.tanh(x @ np.eye(16))
-        sg.Print(hidden.sum(), "first")
-        sg.Print(2, "second")
-        return hidden @ np.ones((16, 16))
-
-    stages = {}
-    run(function, "native", np.zeros((4096, 16)), threads=2, tuning=Tuning(after_pass=stages.__setitem__))
-    assert "tiles(" in str(stages["row_tiling"]) and printed(capsys) == [("first", 0), ("second", 2)]
+    with sg.program_guard(main := sg.Program()):
+        hidden = sg.tanh(sg.data("x", [4096, 16]) @ np.eye(16))
+        say(hidden.sum(), "first"), say(2, "second")
+        y = hidden @ np.ones((16, 16))
+    exe, feed = sg.Executor(threads=2), {"x": np.zeros((4096, 16))}
+    assert "tiles" in [kernel.kind for kernel in exe.plan_info(main, feed, y).kernels]
+    exe.run(main, feed, y)
+    assert printed(capsys) == [("first", 0), ("second", 2)]
 
 
 def test_a_print_asks_for_no_feed(capsys):
