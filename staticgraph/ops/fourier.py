@@ -96,7 +96,7 @@ def _adjoint_attrs(op: Op) -> dict[str, Any]:
 
 def _flops(op: Op) -> int:
     length, lines = op.attrs["length"], op.outputs[0].size // max(op.attrs["count"], 1)
-    return round(lines * length * math.log2(length) * (5 if op.definition is DFT else 2.5))
+    return lines * round(length * math.log2(length) * (5 if op.definition is DFT else 2.5))
 
 
 def _transform(name: str, **fields: Any) -> OpDef:

@@ -81,6 +81,13 @@ def convolutional():
     return (h**2).mean(), lambda rng, n, _: {"x": normal(rng, n, 8, 8, 8)}
 
 
+def scientific():
+    x = sg.data("x", [None, 16])
+    low = sg.fft.irfft(sg.fft.rfft(sg.nn.Linear(16, 16)(x))[:, :3], 9).reshape(-1, 3, 3)
+    loss = sg.linalg.solve(low @ low.mT + np.eye(3), low[..., :1]).mean()
+    return loss, lambda rng, n, _: {"x": normal(rng, 64 + n, 16)}
+
+
 def training(model):
     main, startup = new_program(), new_program()
     with sg.program_guard(main, startup):
@@ -100,6 +107,7 @@ slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)
         (graph_net, LOW),
         (encoder, {}),
         slow(mlp, LOW),
+        slow(scientific, {}),
         slow(graph_net, {"always_tiles": True}),
         slow(encoder, {"always_tiles": True, **LOW}),
         slow(recurrent, {"always_tiles": True}),

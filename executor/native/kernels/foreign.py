@@ -82,7 +82,7 @@ class Foreign(NativeKernel):
 
     @property
     def flops(self) -> int:
-        return int(self.count * sum(phase.flops for phase in self.phases))
+        return self.count * int(sum(phase.flops for phase in self.phases))
 
     def failure(self, status: int, value: int) -> Error:
         assert self.error is not None, f"a foreign function failed with {value}"

@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph.errors import InvalidValueError
 from staticgraph.ir.dims import Shape, Size, broadcast_shapes, may_equal
 from staticgraph.ir.dtypes import FLOAT
+from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec, Value, ValueLike
 from staticgraph.ops.axes import also_by_columns, over_leading_axes
@@ -55,7 +56,7 @@ def gradient_carrier(name: str, first: Callable[..., Any], gradient: GradientRul
 
 def cubic(factor: float) -> Callable[[Op], int]:
     """The flops of a factorisation that takes `factor * n**3` for a square matrix."""
-    return lambda op: int(factor * op.operands[0].size * min(op.operands[0].shape[-2:]))
+    return lambda op: op.operands[0].size * math.ceil(factor * min(map(typical, op.operands[0].shape[-2:])))
 
 
 def quadratic(factor: int) -> Callable[[Op], int]:

@@ -89,7 +89,7 @@ class Transform(NativeKernel):
 
     @property
     def flops(self) -> int:
-        return round(self.outer * self.inner * 5 * self.points * math.log2(self.length))
+        return self.outer * self.inner * round(5 * self.points * math.log2(self.length))
 
     def calls(self, use: Use) -> list[Call]:
         size = self.dtype.itemsize

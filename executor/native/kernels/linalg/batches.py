@@ -13,6 +13,7 @@ from staticgraph.executor.native.graph.layout import broadcasting, permuting, st
 from staticgraph.executor.native.graph.nodes import View
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.ir.dataflow import use_counts
+from staticgraph.ir.dims import broadcast_shapes
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 
@@ -104,4 +105,4 @@ def rule(
 
 
 def batch_of(*batches: Batch) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(batch.shape[:-2] for batch in batches))
+    return broadcast_shapes(*(batch.shape[:-2] for batch in batches))

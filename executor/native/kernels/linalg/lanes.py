@@ -244,8 +244,11 @@ class AcrossTheBatch(NativeKernel):
 
 
 def _lanes(a: Batch) -> int:
-    widest = a.region.target.lanes(a.dtype.itemsize)
-    return min(widest, 1 << a.entries.bit_length() - 1)
+    """As many as the batch fills."""
+    lanes = a.region.target.lanes(a.dtype.itemsize)
+    while lanes > a.entries:
+        lanes //= 2
+    return lanes
 
 
 def is_small(a: Batch, alone: int, in_a_batch: int) -> bool:
