@@ -18,7 +18,8 @@ from staticgraph.executor.interpreter import Interpreter
 from staticgraph.ir.context import entering, using
 from staticgraph.ir.dtypes import float32, is_complex, is_float, is_inexact
 from staticgraph.ir.graph import Block, Op, Variable
-from staticgraph.ops.elementwise import ABS, EQUAL, LESS, LOGICAL_AND, LOGICAL_OR, MAXIMUM, NOT_EQUAL, WHERE
+from staticgraph.ops.comparisons import EQUAL, LESS, LOGICAL_AND, LOGICAL_OR, NOT_EQUAL
+from staticgraph.ops.elementwise import ABS, MAXIMUM, WHERE
 from staticgraph.ops.gathering import REQUIRE
 from staticgraph.ops.operands import CONSTANT, to_array
 from staticgraph.ops.reductions import MAX

@@ -25,7 +25,7 @@ from staticgraph.ir.dtypes import (
 )
 from staticgraph.ir.value import Spec, Value, ValueLike
 from staticgraph.ops.apply import public
-from staticgraph.ops.comparisons import EQUAL, LESS, LOGICAL_AND, LOGICAL_OR, NOT_EQUAL, as_bool, isnan  # noqa: F401
+from staticgraph.ops.comparisons import LOGICAL_AND, LOGICAL_OR, as_bool, isnan
 from staticgraph.ops.inference import expect
 from staticgraph.ops.operands import (
     CONSTANT,
