@@ -41,7 +41,6 @@ class Tuning:
     # The passes
     skipped_passes: tuple[str, ...] = ()  # by their names in the pipeline
     after_pass: Callable[[str, Program], object] | None = None  # sees "lower" and each later pass, with the step so far
-    lookup_cost: int = 48  # of looking up or adding one element, in multiply-adds of a product
     min_in_place_size: int = 256  # of an array that is changed in place, which keeps what reads it from being fused
     min_rematerialized_bytes: int = 1 << 20  # of a value that is computed again rather than kept for a gradient
     always_tiles: bool = False  # wherever that is possible and not only where it pays, with all the spare pieces

@@ -17,7 +17,8 @@ from staticgraph.executor.native.codegen.maths import POINTWISE, element_type
 from staticgraph.executor.native.graph.loop_ir import Kernel, Store, Value, Word, dependencies, is_crosswise
 from staticgraph.executor.native.graph.nodes import REDUCTIONS, RUNNING
 from staticgraph.executor.native.kernels.loop.blocks import BLOCK_ROWS, Block, lane_offsets
-from staticgraph.executor.native.kernels.loop.vectorize import MAX_KEPT_ROW, MAX_UNROLLED_STEPS
+from staticgraph.executor.native.kernels.loop.opening import COSTLY, MAX_UNROLLED_STEPS
+from staticgraph.executor.native.kernels.loop.vectorize import MAX_KEPT_ROW
 from staticgraph.executor.native.target import Target
 
 _COMBINE = {
@@ -29,7 +30,6 @@ _COMBINE = {
     "min": "minimum",
 }
 _MAX_KEPT_BYTES = 32 << 10  # in all: a thread's stack may be small
-_COSTLY = 10
 _ROWS_AHEAD = 2  # in an epilogue, whose block is a part of each row
 _BYTES_AHEAD = 2048
 _FLUSH_TO_ZERO = 1 << 15  # in x86's control register
@@ -228,7 +228,7 @@ class _Emitter:
                 if i not in seen and i not in self.rows and self.masks[i] >> kernel.outer:
                     seen.add(i)
                     size = kernel.longest_row * self.type(i).bits // 8
-                    is_costly = self.stages[i] <= stage and self.values[i].cost >= _COSTLY and self.type(i) != I1
+                    is_costly = self.stages[i] <= stage and self.values[i].cost >= COSTLY and self.type(i) != I1
                     if is_costly and self.kept_bytes + size <= _MAX_KEPT_BYTES:
                         self.kept_bytes += size
                         kept[i] = self.fn.stack(

@@ -13,10 +13,10 @@ import numpy as np
 from staticgraph.executor.native.codegen.transposing import run_length
 from staticgraph.executor.native.graph.loop_ir import Kernel, Word, dependencies, is_crosswise, loops_of
 from staticgraph.executor.native.graph.nodes import REDUCTIONS, RUNNING
+from staticgraph.executor.native.kernels.loop.opening import MAX_UNROLLED_STEPS, opened
 from staticgraph.executor.native.target import Target
 from staticgraph.ir.extents import Extent, divides, generous, replace_extents, typical
 
-MAX_UNROLLED_STEPS = 4
 MAX_KEPT_ROW = 4096  # of costly values that wait on the stack for another pass
 _SHORT_ROW = 256
 _MAX_FLOAT32_TERMS = 256  # in one running sum
@@ -78,7 +78,8 @@ def vectorize(kernel: Kernel, target: Target, min_blocked_size: int) -> Vectoriz
     )
     words: dict[int, Word] = {}
     kernel = replace_extents(kernel, lambda size: words.setdefault(size, Word(len(words))))
-    return Vectorized(kernel._replace(word_count=len(words)), ordered(exact), tuple(words), int(work))
+    kernel, numbers = opened(kernel._replace(word_count=len(words)), tuple(words))
+    return Vectorized(kernel, ordered(exact), numbers, int(work))
 
 
 def _longest(row: int) -> int:
