@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import gc
+import importlib
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -25,3 +27,14 @@ def without_collection(function: Callable[Arguments, Result]) -> Callable[Argume
             gc.enable()
 
     return paused
+
+
+@without_collection
+def import_large(name: str) -> None:
+    """Its objects are there to stay, so they go straight to the oldest generation, and are not scanned on the way."""
+    if name not in sys.modules:
+        gc.collect(1)
+        importlib.import_module(name)
+        if not gc.get_freeze_count():  # what the program has frozen must stay so
+            gc.freeze()
+            gc.unfreeze()

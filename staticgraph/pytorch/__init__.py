@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from staticgraph.errors import MissingDependencyError
+from staticgraph.ir.collector import import_large
 
 if TYPE_CHECKING:
     import torch
@@ -40,6 +41,7 @@ def from_torch(
         raise MissingDependencyError(
             "from_torch: needs the torch package; install it with: pip install 'staticgraph[torch]'"
         ) from error
+    import_large("torch.export._trace")
     from staticgraph.pytorch.importer import import_module
 
     return import_module(module, args, kwargs, dynamic_shapes)

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from staticgraph.errors import Source, UnsupportedError
 from staticgraph.pytorch import patches
 from staticgraph.pytorch.custom_gradients import tracing_custom_gradients
+from staticgraph.pytorch.shortcuts import without_unread_results
 
 
 class Capture(NamedTuple):
@@ -46,6 +47,7 @@ def capture(
         patches.with_shape_rules(),
         patches.respelling(module),
         tracing_custom_gradients(),
+        without_unread_results(module),
         torch.inference_mode(False),
         torch.enable_grad(),
         warnings.catch_warnings(),

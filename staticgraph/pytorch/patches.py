@@ -57,12 +57,16 @@ class _InnermostLine:
 
     def summary(self) -> traceback.StackSummary:
         # From the inside out. No frame is kept: that would keep tensors alive, and change what the tracer sees.
-        stack = [
-            (f.f_code.co_filename, line, f.f_code.co_name, "") for f, line in traceback.walk_stack(sys._getframe())
-        ]
-        forwards = [i for i, entry in enumerate(stack) if entry[2] == "forward"]
-        own = [entry for entry in stack[: forwards[-1] + 1] if is_users(entry[0])] if forwards else []
-        return traceback.StackSummary.from_list(own[:1] or [stack[i] for i in forwards[:1]])
+        own, forward = None, None
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            code = frame.f_code
+            if own is None and is_users(code.co_filename):
+                own = (code.co_filename, line, code.co_name, "")
+            if code.co_name == "forward":
+                if own is not None:
+                    return traceback.StackSummary.from_list([own])
+                forward = forward or (code.co_filename, line, code.co_name, "")
+        return traceback.StackSummary.from_list([forward] if forward else [])
 
 
 @contextlib.contextmanager
@@ -132,15 +136,24 @@ def _max_pool1d_result(
     return rows.squeeze(-2)
 
 
+def _batch_norm_result(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+    given = [tensor for tensor in (weight, bias, mean, variance) if tensor is not None]
+    for tensor in given:
+        torch._check(tensor.numel() == x.shape[1], lambda: f"batch_norm: its weights do not fit {x.shape[1]} channels")
+    trained = [tensor for tensor in given if tensor.requires_grad]
+    return x + trained[0].sum() if trained and not x.requires_grad else x.clone()  # so that `requires_grad` carries on
+
+
 @contextlib.contextmanager
 def with_shape_rules() -> Iterator[None]:
-    """For ops whose own way to find their shapes fixes the length, as unrolling an LSTM does, or reads data."""
+    """For ops whose own way to find their shapes fixes the length, as unrolling an LSTM does, reads data or is slow."""
     aten, keys = torch.ops.aten, torch._C.DispatchKey
     rules = {
         **dict.fromkeys(
             [aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input], _recurrent_results
         ),
         **dict.fromkeys([aten.ctc_loss.Tensor, aten.ctc_loss.IntList], _ctc_result),
+        aten.batch_norm.default: _batch_norm_result,
         aten.max_pool1d.default: _max_pool1d_result,
     }
     with contextlib.ExitStack() as stack:

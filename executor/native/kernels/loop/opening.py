@@ -15,7 +15,7 @@ _LEAST_RAGGED = 256  # a row's masked tail is cheaper when its mask is known
 
 def opened(kernel: Kernel, known: tuple[int, ...]) -> tuple[Kernel, tuple[int, ...]]:
     """The kernel, and the values of its words. It has some already, whose values are `known`."""
-    if any(access.argument >= _MOST_ARGUMENTS for access in (*kernel.values, *kernel.stores)):
+    if len(kernel.stores) + sum(value.argument >= 0 for value in kernel.values) > _MOST_ARGUMENTS:
         return kernel, known
     words: dict[int, Word] = {}
 
