@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
+import staticgraph as sg
 from staticgraph.errors import InvalidValueError
 from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.kernels.matmul import (
@@ -179,6 +180,12 @@ def test_random_products_with_tiny_caches():
         check(rng, random_product(rng, "float32"), current_target(), int(rng.choice([1, 2, 5])), tiny)
 
 
+@pytest.mark.parametrize("transposed", ["", "a", "b"])
+def test_a_deep_product_with_an_epilogue_goes_in_wide_blocks(transposed):
+    tuning = MatmulTuning(kept_bytes=16 << 10, shared_bytes=20 << 10)
+    check(np.random.default_rng(0), plain(263, 48, 401, transposed, epilogue=True), current_target(), 1, tuning)
+
+
 def test_a_transposed_a_is_copied_tile_by_tile(target):
     rng = np.random.default_rng(7)
     for m, k, n in [(130, 40, 45), (137, 330, 40), (530, 270, 130)]:
@@ -269,3 +276,19 @@ def test_cross_compiles_for_aarch64(itemsize):
     ]:
         image = jit.compile_object(function)
         assert image[:4] == b"\x7fELF" and image[18] == 183  # the machine field says AArch64
+
+
+@pytest.mark.parametrize("scattered", ["a", "b", "both"])
+def test_a_large_transposed_product_over_permuted_rows_has_plain_strides(scattered):
+    rng = np.random.default_rng(0)
+    feed = {name: rng.integers(-3, 4, (4, 64, 256)).astype("float32") for name in "ab"}
+
+    def rows(name, x):
+        return (x.transpose(1, 0, 2) if scattered in (name, "both") else x).reshape(256, 256)
+
+    with sg.program_guard(program := sg.Program()):
+        a, b = (rows(name, sg.data(name, array.shape)) for name, array in feed.items())
+        run = program, feed, [a.T @ b]
+    exe = sg.Executor(threads=1)
+    assert [len(site.details.product.k) for site in exe.plan_info(*run).kernels if site.kind == "matmul"] == [1]
+    np.testing.assert_array_equal(exe.run(*run)[0], rows("a", feed["a"]).T @ rows("b", feed["b"]))

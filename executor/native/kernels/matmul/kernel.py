@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from staticgraph.executor.native.graph import layout as layouts
 from staticgraph.executor.native.graph.kernel import Argument, Call, NativeKernel, Rule, Use
-from staticgraph.executor.native.graph.layout import Mode, broadcasting, cuts, dense_strides, layout_of
+from staticgraph.executor.native.graph.layout import Mode, broadcasting, cuts, dense_strides, layout_of, permuting
 from staticgraph.executor.native.graph.nodes import Node, View
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.graph.splitting import added_up, combined
@@ -24,6 +24,7 @@ from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 
 _REPEATS_WORTH_PACKING = 4  # for an operand that could be read in place
+_SIZE_WORTH_COPYING = 256
 
 _open_size = functools.lru_cache(256)(open_sizes.open_size)
 _planned = functools.lru_cache(256)(plan_product)  # layers repeat
@@ -104,6 +105,21 @@ def _product(a: View, b: View, batch: tuple[int, ...], m: int, n: int, k: int) -
     return Product(a.node.dtype.name, tuple(levels), (rows, a_stride, c_stride), columns, tuple(terms or [(1, 0, 0)]))
 
 
+def _is_scattered(product: Product, a: View, b: View) -> bool:
+    """Whether a large, transposed A has several strides along one axis, as a weight's gradient after attention does.
+
+    It would be read where it lies, a few elements to a cache line. Windows that overlap are too large to copy.
+    """
+    rows, depth = math.prod(level[0] for level in (*product.batch, product.m)), b.layout.size // product.n[0]
+    is_large = min(map(typical, (rows, depth, product.n[0]))) >= _SIZE_WORTH_COPYING
+    has_levels = bool(product.batch) or len(product.k) > 1
+    return is_large and has_levels and product.m[1] == 1 and typical(a.layout.size) <= typical(a.node.size)
+
+
+def _is_plain(view: View, rows: int, columns: int) -> bool:
+    return layouts.strides_along(view.layout, (rows, columns)) is not None
+
+
 def _translate(region: Region, op: Op, operands: list[View]) -> View | Sequence[View]:
     (output,), k = op.outputs, op.operands[0].shape[-1]
     if k == 0:
@@ -123,6 +139,12 @@ def _translate(region: Region, op: Op, operands: list[View]) -> View | Sequence[
             break
         a, b = (a, region.copy(b)) if attempt == 0 else (region.copy(a), b)
     assert product is not None
+    if not batch and _is_scattered(product, a, b):
+        if not _is_plain(a, m, k):
+            left = region.look(region.copy(region.look(a, permuting((m, k), (1, 0)))), permuting((k, m), (1, 0)))
+        right = b if _is_plain(b, k, n) else region.copy(b)
+        product = _product(left, right, batch, m, n, k)
+        assert product is not None
     packed = _packed_outside(region, product, right, 1)
     if packed is not None:
         product, right = product._replace(packed=True), packed.whole

@@ -53,6 +53,7 @@ from staticgraph.passes.tuning import MatmulTuning
 _FEW_ROWS = 24  # below which reading B takes about as long as the arithmetic
 _STREAMS = 48  # rows of B that are then read side by side, each from start to end
 _IN_PLACE_ROWS = 96  # up to which packing a B with contiguous rows costs more than it saves
+_WIDE_BLOCK_ROWS = 96  # of C, finished at a time against a B that is packed in the last-level cache
 _RUN = 16  # terms between bursts of prefetches
 _LEAD = 1  # runs from the last prefetch of C to its use
 _USUAL = MatmulTuning()
@@ -152,6 +153,15 @@ class _Planner:
         """Finish C block by block, in scratch."""
         rows = total(work.rows)
         width = min(self.tuning.kept_bytes // (total(work.terms) * self.itemsize), 512)
+        # With a deep sum, few columns of B fit that cache, and all of A would be read or packed again for each few.
+        wide = min(2 * self.tuning.shared_bytes // (total(work.terms) * self.itemsize), 8 * _WIDE_BLOCK_ROWS)
+        least_rows = _WIDE_BLOCK_ROWS if work.rows[-1].a == self.itemsize else self.tuning.block_rows
+        if width < 2 * _WIDE_BLOCK_ROWS <= min(wide, work.columns[0].size) and rows > least_rows and not self.swapped:
+
+            def wide_blocks(part: Work) -> Steps:
+                return self.finish_rows(part._replace(far=True), _WIDE_BLOCK_ROWS)
+
+            return cut(work, COLUMNS, wide, lambda part: self.with_b_ready(part, wide_blocks), self.panel)
         if rows <= self.tuning.block_rows or self.swapped or width < min(2 * self.panel, work.columns[0].size):
             height = min(rows, self.tuning.block_rows)
             width = max(
