@@ -32,6 +32,7 @@ from staticgraph.passes.optimize.rematerialization import rematerialize
 from staticgraph.passes.optimize.strength import FASTER
 from staticgraph.passes.rewriter.in_place import rewrite_in_place
 from staticgraph.passes.rewriter.recorders import Wrapper, applying
+from staticgraph.passes.tiling.layers import tile_layers
 from staticgraph.passes.tiling.rows import tile_rows
 
 
@@ -71,6 +72,7 @@ PIPELINE = (
     Pass("reads_first", run=lambda step: read_before_writing(step.block)),
     Pass("row_tiling", run=tile_rows, is_last=True),
     Pass("rematerialization", run=lambda step: rematerialize(step.block, step.options.tuning), is_last=True),
+    Pass("layer_tiling", run=tile_layers, is_last=True),
 )
 PASS_NAMES = tuple(each.name for each in PIPELINE)
 

@@ -43,6 +43,7 @@ class Tuning:
     after_pass: Callable[[str, Program], object] | None = None  # sees "lower" and each later pass, with the step so far
     min_in_place_size: int = 256  # of an array that is changed in place, which keeps what reads it from being fused
     min_rematerialized_bytes: int = 1 << 20  # of a value that is computed again rather than kept for a gradient
+    min_tiled_layer_bytes: int = 3 << 20  # of the widest value between two batch norms, to be tiled
     always_tiles: bool = False  # wherever that is possible and not only where it pays, with all the spare pieces
 
     # The native back end

@@ -172,6 +172,12 @@ def _(x, weight):
     return [y, *sg.gradients(y.sum(0).max(), [x, weight])], lambda step: _activations(step) > 1
 
 
+@makes("layer_tiling", x=(8192, 4), weight=(4, 48))
+def _(x, weight):
+    y = x @ weight
+    return [y - y.mean(0)], lambda step: counts(step.block)["tiles"] == 1 and counts(body_of(step))["sum"] == 1
+
+
 def test_every_pass_has_a_case():
     assert set(MADE) == set(PASS_NAMES)
 

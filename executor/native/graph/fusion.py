@@ -146,7 +146,7 @@ class Group:
         if node.op == "gather" and self.root.op == "scatter" and node.sources[0].op == "input":
             return False  # it may read the rows that the scatter could otherwise overwrite in place
         if covers_once(layout, node.size):
-            if self.inner and len(node.readers) > 1 and abs(layout.modes[-1][1]) != 1:
+            if self.inner and (len(node.readers) > 1 or node.is_stored) and abs(layout.modes[-1][1]) != 1:
                 return False  # it is stored anyway, and that goes faster along rows than down columns
             if node.inner and typical(node.size) >= self.tuning.min_reordered_size and abs(layout.modes[-1][1]) != 1:
                 return False  # reordering its result costs less than reordering each of its terms

@@ -13,6 +13,7 @@ from staticgraph.passes.tiling.shares import divided, part_count
 
 _COMBINING = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _LINE_BYTES = 64  # threads that wrote to one cache line would take it from each other
+_STRIP_COLUMNS, _CACHED_ROWS = 32, 128
 _WRITES_PER_COPIED_ELEMENT = 4  # that repay zeroing a thread's own table and adding it in
 
 
@@ -58,7 +59,10 @@ def in_two_steps(region: Region, node: Node) -> Node:
     is_long = typical(view.layout.size) >= tuning.min_chunked_size and typical(length) >= tuning.max_chunks**2
     if not is_long or not (runs_down_columns or size == 1 or typical(size) < region.threads):
         return node
-    chunks = part_count(length, max(tuning.max_chunks, region.threads), region.threads)
+    # A chunk is read one strip of columns after another, which is slow unless it fits the cache.
+    has_strips = runs_down_columns and typical(size) > _STRIP_COLUMNS and type(length) is int
+    cached_chunks = length // _CACHED_ROWS if has_strips else 0
+    chunks = part_count(length, max(tuning.max_chunks, region.threads, cached_chunks), region.threads)
     each, left = divided(length, chunks)
     most = _parts(view, size, length, 1, chunks)
     rest = _rest(view, size, length, 1, chunks) if left else None
