@@ -13,6 +13,7 @@ import numpy as np
 from staticgraph.errors import warn
 from staticgraph.executor.device import DeviceCopies
 from staticgraph.executor.native.target import why_unsupported
+from staticgraph.executor.packed import Packing
 from staticgraph.executor.profiling import Site, Timing
 from staticgraph.ir.extents import Sizes
 from staticgraph.ir.value import Spec
@@ -34,6 +35,7 @@ class Settings(NamedTuple):
     threads: int = 1
     tuning: Tuning = Tuning()
     device: str | None = None
+    matmul_precision: str = "float32"  # with "bfloat16", it may round the operands of float32 products
 
 
 class Runner(Protocol):
@@ -60,6 +62,15 @@ class DeviceRunner(Protocol):
 
     def run_on_device(self, feeds: Sequence[np.ndarray], copies: DeviceCopies) -> list[np.ndarray]:
         """As `run`, but the state is read from `copies` and written only to them."""
+
+
+@runtime_checkable
+class PackingRunner(Protocol):
+    """A runner that reads some of the state faster in a packed form, and takes either."""
+
+    @property
+    def packings(self) -> Mapping[int, Packing]:
+        """By place in the state."""
 
 
 class Backend(Protocol):

@@ -54,7 +54,8 @@ class Executor(Guarded):
     `backend` is "native", "numpy" for the reference interpreter, or "xla" for JAX's default device or the `device`
     named: "cpu", "gpu", "gpu:1". `threads` defaults to STATICGRAPH_NUM_THREADS, or the physical cores that this process
     may use. With `check_nan`, the first op to turn finite inputs into NaN or inf raises. `cache_bytes` bounds the
-    memory that cached plans hold. `tuning` holds the compiler's thresholds.
+    memory that cached plans hold. With `matmul_precision="bfloat16"`, float32 products may round their operands to
+    bfloat16 where that is faster. `tuning` holds the compiler's thresholds.
     """
 
     @checks_flags
@@ -67,6 +68,7 @@ class Executor(Guarded):
         *,
         device: str | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        matmul_precision: str = "float32",
         tuning: Tuning | None = None,
     ) -> None:
         super().__init__()
@@ -79,6 +81,10 @@ class Executor(Guarded):
             raise InvalidTypeError(f"Executor: expected a name such as 'gpu' for device, got {type(device).__name__}")
         if device not in (None, "cpu") and backend != "xla":
             raise InvalidValueError(f"Executor: the {backend} back end runs on the CPU; {device!r} needs backend='xla'")
+        if not isinstance(matmul_precision, str) or matmul_precision not in ("float32", "bfloat16"):
+            raise InvalidValueError(
+                f"Executor: expected 'float32' or 'bfloat16' for matmul_precision, got {matmul_precision!r}"
+            )
         if threads is None:
             threads = default_threads()
         if isinstance(threads, bool) or not isinstance(threads, int | np.integer) or not 0 < threads <= MAX_THREADS:
@@ -86,7 +92,7 @@ class Executor(Guarded):
         if isinstance(cache_bytes, bool) or not isinstance(cache_bytes, int | np.integer) or cache_bytes < 0:
             raise InvalidValueError(f"Executor: expected a number of bytes for cache_bytes, got {cache_bytes!r}")
         self._backend_name, self._check_nan, self._cache_bytes = runnable(backend), check_nan, int(cache_bytes)
-        self._settings = Settings(int(threads), tuning or Tuning(), device)
+        self._settings = Settings(int(threads), tuning or Tuning(), device, matmul_precision)
         self.scope = Scope() if scope is None else _checked_scope(scope)
         self.clear_cache()
         if backend == "xla":  # a missing JAX or device is reported at this line, and not at the first run

@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.errors import InvalidStateError, OutOfMemoryError
 from staticgraph.executor.arrays import aligned_empty
-from staticgraph.executor.backend import DeviceRunner, Runner
+from staticgraph.executor.backend import DeviceRunner, PackingRunner, Runner
 from staticgraph.executor.cache import plan_bytes
 from staticgraph.executor.paging import page_out
 from staticgraph.executor.profiling import Site
@@ -63,6 +63,7 @@ class Plan:
         self.capacities, self.bytes = capacities, plan_bytes(step)
         self.binding = _Binding()
         self.device_runner = runner if isinstance(runner, DeviceRunner) else None
+        self.packings = runner.packings if isinstance(runner, PackingRunner) else {}
         names = [variable.name for variable in given]
         self.is_random = any(feed.name == SEED_FEED for feed in step.feeds)
         self.positions = [names.index(feed.name) for feed in step.feeds if feed.name != SEED_FEED]
@@ -87,6 +88,8 @@ class Plan:
             salt = zlib.crc32(self.program.stream.encode()) << 31 | Seeds.rank()
             feeds.append(np.array([seed is not None, seed or 0, salt], "int64"))
         with scope.lock:
+            if self.packings:
+                scope.packed.count_run()
             state = scope.bindings.get(self.binding)
             if state is None:
                 return self._bind_and_run(feeds, scope)
@@ -102,14 +105,19 @@ class Plan:
         started = {
             slot.name: _new_array(slot, slot.initial)
             for slot in step.slots
-            if slot in step.reads and slot.initial is not None and slot.name not in scope.arrays
+            if slot in step.reads and slot.initial is not None and slot.name not in scope
         }
-        arrays = {s.name: scope.array_for(s) for s in step.slots if s in step.reads and s.name not in started} | started
+        written = set(step.written)
+        arrays = started | {
+            slot.name: scope.array_for(slot) if slot in written else scope.readable(slot, self.packings.get(place))
+            for place, slot in enumerate(step.slots)
+            if slot in step.reads and slot.name not in started
+        }
         fresh = any(slot not in step.reads and not scope.holds(slot) for slot in step.slots)
         # A slot that has no array yet gets one only if the run succeeds, and then the others must wait with it.
         staged = {slot.name: _new_array(slot, arrays.get(slot.name)) for slot in step.writes if fresh}
-        sources = scope.arrays | arrays | staged
-        state = tuple(sources[slot.name] for slot in step.slots)
+        sources = arrays | staged
+        state = tuple(sources[slot.name] if slot.name in sources else scope.array_for(slot) for slot in step.slots)
         if started:
             scope.install(started)
         try:

@@ -12,6 +12,7 @@ from staticgraph.errors import InvalidStateError, InvalidTypeError, InvalidValue
 from staticgraph.executor.arrays import aligned_copy, convert, read_array
 from staticgraph.executor.device import DeviceCopies
 from staticgraph.executor.locks import Guarded
+from staticgraph.executor.packed import PackedWeights, Packing
 from staticgraph.hints import hint_busy_class
 from staticgraph.ir.dims import format_shape
 from staticgraph.ir.dtypes import as_dtype
@@ -37,21 +38,27 @@ class Scope(Guarded, MutableMapping[str, np.ndarray]):
         self._arrays: dict[str, np.ndarray] = {}
         self.device_copies = DeviceCopies(self._arrays)
         self.bindings: WeakKeyDictionary[Any, tuple[np.ndarray, ...]] = WeakKeyDictionary()  # each plan's arrays
+        self.packed = PackedWeights(self._arrays, self.bindings.clear)
         self.owners: dict[str, int] = {}  # the family of the startup program that initialised a generated name
         self._undeclared: set[str] = set()  # written before any program said what dtype they have
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:
-        """The arrays themselves, which runs update in place. They are current until a run on a device."""
-        if self.device_copies.values:
+        """The arrays themselves, which runs update in place. They are current until a run on a device.
+
+        A run with rounded weights sees a change to one only if it was looked up here since the run before.
+        """
+        self.packed.may_replace = False
+        if self.device_copies.values or self.packed.forms:
             with self.lock:
                 self.device_copies.release_all()
+                self.packed.release_all()
         return self._arrays
 
     def __getitem__(self, key: Any) -> np.ndarray:
         with self.lock:
             self.device_copies.download(name := self._known(key))
-            return self._arrays[name].copy()
+            return self.packed.copy(name)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         name = _name_of(key)
@@ -67,14 +74,14 @@ class Scope(Guarded, MutableMapping[str, np.ndarray]):
                 raise InvalidValueError(
                     f"{what}: expected shape {format_shape(old.shape)}, got {format_shape(array.shape)}"
                 )
-            self.device_copies.release(name)
-            old[...] = array
+            self._release(name)
+            self._arrays[name][...] = array
 
     def __delitem__(self, key: Any) -> None:
         with self.lock:
             name = self._known(key)
             self.bindings.clear()
-            self.device_copies.release(name)
+            self._release(name)
             del self._arrays[name]
             self.owners.pop(name, None)
 
@@ -110,11 +117,17 @@ class Scope(Guarded, MutableMapping[str, np.ndarray]):
             )
         return name
 
+    def _release(self, name: str) -> None:
+        self.device_copies.release(name)
+        self.packed.release(name)
+
     def install(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Take these C-ordered, writable arrays as they are, all at once."""
         with self.lock:
             self.bindings.clear()
-            self.arrays.update(arrays)
+            for name in arrays:
+                self._release(name)
+            self._arrays.update(arrays)
             self._undeclared.difference_update(arrays)
 
     def holds(self, slot: Variable) -> bool:
@@ -123,7 +136,21 @@ class Scope(Guarded, MutableMapping[str, np.ndarray]):
         return array is not None and slot.name not in self._undeclared and (array.shape, array.dtype) == slot.spec
 
     def array_for(self, slot: Variable) -> np.ndarray:
-        """The slot's own array, checked against its declared type."""
+        """The slot's own array, checked against its declared type. It is current until the next run."""
+        with self.lock:
+            self._check(slot)
+            self.packed.release(slot.name)
+            return self._arrays[slot.name]
+
+    def readable(self, slot: Variable, packing: Packing | None) -> np.ndarray:
+        """As `array_for`, for a plan that only reads the slot, and that can also read it with this packing."""
+        self._check(slot)
+        if packing is not None:
+            return self.packed.pack(slot.name, packing)
+        self.packed.restore(slot.name)
+        return self._arrays[slot.name]
+
+    def _check(self, slot: Variable) -> None:
         name = slot.name
         if name not in self._arrays:
             raise InvalidStateError(
@@ -137,7 +164,6 @@ class Scope(Guarded, MutableMapping[str, np.ndarray]):
         if array.shape != slot.shape or array.dtype != slot.dtype:
             found = Spec(array.shape, as_dtype(array.dtype))
             raise InvalidValueError(f"the {slot.kind} {name!r}: expected {slot.spec}, but the scope holds {found}")
-        return array
 
 
 hint_busy_class(Scope)

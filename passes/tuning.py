@@ -26,6 +26,8 @@ class MatmulTuning:
     max_cutting_cost: float = 0.04  # of setting a piece aside for work stealing, as a part of the thread's share
     min_result_per_thread: int = 1024  # elements; with fewer, threads split the sum and not the result
     min_part_depth: int = 512  # the terms that each of them must have
+    min_frozen_bytes: int = 256 << 10  # of a weight that no run changes, from which its Scope keeps it packed
+    may_narrow: bool = False  # such a weight to bfloat16; `Executor(matmul_precision=...)` sets it
     always_swaps: bool = False  # the operands, wherever that is possible and not only where it pays
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,8 @@ class NativeBackend:
     passes: Sequence[str] = PASS_NAMES
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.arenas = settings, Arenas()
+        matmul = replace(settings.tuning.matmul, may_narrow=settings.matmul_precision == "bfloat16")
+        self.settings, self.arenas = settings._replace(tuning=replace(settings.tuning, matmul=matmul)), Arenas()
 
     def claims(self, definition: OpDef, operands: Sequence[Spec | None], attrs: Mapping[str, Any]) -> bool:
         rule = RULES.get(definition.name)

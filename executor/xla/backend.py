@@ -29,13 +29,13 @@ class XlaBackend:
     )  # fmt: skip
 
     def __init__(self, settings: Settings) -> None:
-        self.device = _device_named(settings.device)
+        self.device, self.matmul_precision = _device_named(settings.device), settings.matmul_precision
 
     def claims(self, definition: OpDef, operands: Sequence[Spec | None], attrs: Mapping[str, Any]) -> bool:
         return definition.name in CLAIMS and CLAIMS[definition.name].accepts(operands, attrs)
 
     def compile(self, step: Step, seconds: dict[str, float]) -> Runner:
-        return XlaRunner(step, self.device, seconds)
+        return XlaRunner(step, self.device, self.matmul_precision, seconds)
 
     def compile_checking_nan(self, step: Step, lower: Lower, seconds: dict[str, float]) -> Runner:
         return AlarmedRunner(step, lower, self, seconds)

@@ -27,11 +27,12 @@ _MIN_RECYCLED_SIZE = 1 << 13  # a smaller array costs more as an argument than i
 
 
 @contextlib.contextmanager
-def _our_settings() -> Iterator[None]:
+def _our_settings(matmul_precision: str) -> Iterator[None]:
     """For this thread and this trace only, so that JAX's settings and ours do not disturb each other."""
     with (
         jax.enable_x64(True),
-        jax.default_matmul_precision("highest"),  # a GPU would otherwise round float32 operands to ten bits
+        # By default a GPU would round float32 operands to ten bits.
+        jax.default_matmul_precision("highest" if matmul_precision == "float32" else matmul_precision),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.disable_jit(False),
@@ -46,7 +47,7 @@ class XlaRunner:
     The state before that is, which spares allocating the new state: the two sets of buffers take turns.
     """
 
-    def __init__(self, step: Step, device: Any, seconds: dict[str, float]) -> None:
+    def __init__(self, step: Step, device: Any, matmul_precision: str, seconds: dict[str, float]) -> None:
         self.step, self.device = step, device
         self.record: Timing | None = None
         self.reads = [slot.name for slot in step.slots if slot in step.reads]
@@ -56,7 +57,7 @@ class XlaRunner:
         is_on_host = device.platform == "cpu"
         check_sizes(step, max_bytes() if is_on_host else 2**56)
         started = time.perf_counter()
-        with _our_settings():
+        with _our_settings(matmul_precision):
             lowered = self._trace()
             seconds["trace"] = time.perf_counter() - started
             self.compiled = lowered.compile()

@@ -38,7 +38,10 @@ def tile_rows(step: Step) -> None:
     seeds = [op for op in block.ops if op.definition.kind is Kind.PRODUCT or op.definition is SCAN]
     graph = Graph(block, set(), _SEARCH_BUDGET * len(block.ops))
     tried: set[_Attempt] = set()
+    frozen = set(step.slots).difference(step.written)
     for seed in seeds:
+        if seed.type == "matmul" and seed.outputs[0].shape[:-1] == (1,) and viewed(seed.operands[1]) in frozen:
+            continue  # one row could only be cut along the weight, which is read faster whole and packed
         if graph.budget > 0 and seed in graph.position and (best := _best_group(graph, seed, options, tried)):
             _replace(block, *best, seed, options)
             graph = Graph(block, graph.taken, graph.budget - len(graph.ops))

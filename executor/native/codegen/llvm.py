@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from staticgraph.executor.native.target import Target
 
-_BITS = {"i1": 1, "i8": 8, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
+_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
 
 
 class Type(NamedTuple):

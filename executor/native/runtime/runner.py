@@ -51,6 +51,7 @@ class NativeRunner:
         self.journal = template.journal and template.journal.sized(sizes)
         self.journal_start = frame_start + (sizes(template.journal.memory.offset) if template.journal else 0)
         self.outputs, self.environments = sizes(template.outputs), template.environments
+        self.packings = template.packings
         self.site = functools.cache(lambda number: assembler.sites[number].sized(sizes))
         self.callback = Callback(self.site)
         words[machine.SHARE_COUNT], words[machine.CALLBACK] = self.shares, id(self.callback)

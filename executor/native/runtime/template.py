@@ -17,6 +17,7 @@ from staticgraph.executor.native.graph.nodes import Buffer
 from staticgraph.executor.native.graph.region import Compilation, Region
 from staticgraph.executor.native.graph.schedule import finish
 from staticgraph.executor.native.graph.translate import translate
+from staticgraph.executor.native.kernels.matmul.frozen import FrozenMatmul, use_frozen_weights
 from staticgraph.executor.native.kernels.table import RULES
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime import machine
@@ -75,6 +76,7 @@ def _compile(step: Step, target: Target, threads: int, tuning: Tuning) -> Region
     for fetch, buffer in zip(step.fetches, outputs):
         region.origin = fetch.op and fetch.op.origin
         region.deliver(views[fetch], buffer)
+    use_frozen_weights(region, [inputs[slot] for slot in step.slots])
     finish(region, is_atomic=True)
     if journal.entries:
         journal.memory.parent, journal.memory.offset = region.frame, region.frame.size
@@ -110,6 +112,7 @@ class Template:
         assembler = self.assembler = self.new_assembler(region, frame_register)
         kernels = [site.details for site in assembler.sites if isinstance(site.details, NativeKernel)]
         self.environments = {kernel.environment for kernel in kernels if kernel.environment is not None}
+        self.packings = {kernel.slot: kernel.panels for kernel in kernels if isinstance(kernel, FrozenMatmul)}
         self.journal = region.journal if region.journal and region.journal.entries else None
         self.outputs = [(variable.shape, variable.dtype) for variable in step.fetches]
 

@@ -22,9 +22,11 @@ from staticgraph.ir.dtypes import is_float
 from staticgraph.ir.extents import Sizes, holds_extents, replace_extents, typical
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
+from staticgraph.passes.tuning import MatmulTuning
 
 _REPEATS_WORTH_PACKING = 4  # for an operand that could be read in place
 _SIZE_WORTH_COPYING = 256
+_MOST_ROWS_OF_A_NARROW_B = 16
 
 _open_size = functools.lru_cache(256)(open_sizes.open_size)
 _planned = functools.lru_cache(256)(plan_product)  # layers repeat
@@ -116,6 +118,15 @@ def _is_scattered(product: Product, a: View, b: View) -> bool:
     return is_large and has_levels and product.m[1] == 1 and typical(a.layout.size) <= typical(a.node.size)
 
 
+def is_worth_narrowing(product: Product, tuning: MatmulTuning) -> bool:
+    """Whether a packed B may be in bfloat16, and so few rows use it that reading it is what takes the time."""
+    if not tuning.may_narrow or product.dtype != "float32":
+        return False
+    rows = math.prod(level[0] for level in (*product.batch, product.m))
+    b_bytes = 4 * product.n[0] * math.prod(level[0] for level in product.k)
+    return typical(rows) <= _MOST_ROWS_OF_A_NARROW_B and typical(b_bytes) >= tuning.min_frozen_bytes
+
+
 def _is_plain(view: View, rows: int, columns: int) -> bool:
     return layouts.strides_along(view.layout, (rows, columns)) is not None
 
@@ -145,9 +156,10 @@ def _translate(region: Region, op: Op, operands: list[View]) -> View | Sequence[
         right = b if _is_plain(b, k, n) else region.copy(b)
         product = _product(left, right, batch, m, n, k)
         assert product is not None
-    packed = _packed_outside(region, product, right, 1)
+    as_packed = product._replace(packed=True, narrow=is_worth_narrowing(product, region.tuning.matmul))
+    packed = _packed_outside(region, as_packed, right, 1)
     if packed is not None:
-        product, right = product._replace(packed=True), packed.whole
+        product, right = as_packed, packed.whole
     elif parts := split_depth(product, region.threads, region.tuning.matmul):
         return _in_parts(region, parts, left, right, output.size)
     itemsize = output.dtype.itemsize
@@ -171,7 +183,8 @@ def _packed_outside(region: Region, product: Product, b: View, repeats: int) -> 
         return outer and region.import_view(outer.whole).node
     if repeats < (_REPEATS_WORTH_PACKING if product.n[1] == 1 else 2):
         return None
-    key = (b.node, b.layout, product.n, tuple(size for size, _, _ in product.k), product.batch and product.batch[0][2])
+    depths = tuple(size for size, _, _ in product.k)
+    key = (b.node, b.layout, product.n, depths, product.batch and product.batch[0][2], product.narrow)
     if holds_extents(key[1:]):
         return None
     if key not in region.packed:

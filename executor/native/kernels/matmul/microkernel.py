@@ -10,6 +10,7 @@ from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.codegen.llvm import F32, F64, I8, Cell, Function, Val
 from staticgraph.executor.native.codegen.transposing import vectors_to_runs
 from staticgraph.executor.native.graph.kernel import Code
+from staticgraph.executor.native.kernels.matmul.bfloat16 import BFLOAT16, widened
 from staticgraph.executor.native.kernels.matmul.shapes import row_pieces
 from staticgraph.executor.native.kernels.matmul.steps import Table, new_kernel, opaque, walk
 from staticgraph.executor.native.target import Target
@@ -73,15 +74,18 @@ def generate_microkernel(
     mask_b: bool,
     swapped: bool = False,
     adds: bool = False,
+    narrow: bool = False,
 ) -> Function:
     """A column of tiles against one panel of B.
 
     A ragged tile masks the last vector of C, and that of B with `mask_b`. Where masks are dear, B is padded instead.
-    A swapped tile has long code for its stores, so it knows beforehand whether it `adds` to C.
+    A swapped tile has long code for its stores, so it knows beforehand whether it `adds` to C. A `narrow` B is
+    in bfloat16.
     """
     fn = new_kernel(target)
     element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
     vector = element.times(lanes)
+    stored = BFLOAT16.times(lanes) if narrow else vector
     _, a, b, c, ahead, _ = fn.parameters
     table = Table(fn, TileTable._fields)
     c_masks = [None] * (vectors - 1) + [fn.first_lanes(table.last_lanes, lanes) if ragged else None]
@@ -110,7 +114,8 @@ def generate_microkernel(
             a_starts = [a_run, a_run.offset(I8, table.a_row * span)] if span < rows else [a_run]
             movers = [(b_run, lambda: b_term), *((start, lambda: a_term) for start in a_starts)]
             with walk(fn, table.depth, *movers) as (b_at, *a_at):
-                b_row = [fn.load(vector, b_at.offset(element, v * lanes), mask) for v, mask in enumerate(b_masks)]
+                b_row = [fn.load(stored, b_at.offset(stored, v * lanes), mask) for v, mask in enumerate(b_masks)]
+                b_row = list(map(widened, b_row)) if narrow else b_row
                 fn.prefetch(a_at[0].offset(I8, a_term * 8).offset(element, rows - 1))  # for a transposed A
                 for row, row_sums in enumerate(sums):
                     factor = fn.load(element, a_at[row // span].offset(I8, a_rows[row % span])).splat(lanes)

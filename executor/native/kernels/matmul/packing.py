@@ -9,6 +9,7 @@ from typing import NamedTuple
 from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.codegen.llvm import F32, F64, I8, I64, Function, Val
 from staticgraph.executor.native.codegen.transposing import run_length, runs_to_vectors
+from staticgraph.executor.native.kernels.matmul.bfloat16 import narrowed
 from staticgraph.executor.native.kernels.matmul.steps import NULL, A, C, Step, new_kernel
 from staticgraph.executor.native.target import Target
 
@@ -33,10 +34,10 @@ class PackATable(NamedTuple):
     tile_stride: int
 
 
-def packing_step(target: Target, itemsize: int, source: int, table: PackTable) -> Step:
+def packing_step(target: Target, itemsize: int, source: int, table: PackTable, narrow: bool = False) -> Step:
     """Fill the panel at C from the matrix at `source`. Spare lanes get zeros or copies of the last column."""
     if table.source_column == itemsize:
-        return Step(jit.load(generate_copy, target, itemsize), table, (source, C, NULL, NULL))
+        return Step(jit.load(generate_copy, target, itemsize, narrow), table, (source, C, NULL, NULL))
     lanes = target.lanes(itemsize)
     # Where each lane's column starts: in a full vector, then in the last one.
     offsets = [
@@ -44,7 +45,7 @@ def packing_step(target: Target, itemsize: int, source: int, table: PackTable) -
     ]
     piece = run_length(target, itemsize)
     in_pieces = table.source_term == itemsize and type(table.depth) is int and table.depth >= piece
-    code = jit.load(generate_transpose, target, itemsize, piece if in_pieces else 1)
+    code = jit.load(generate_transpose, target, itemsize, piece if in_pieces else 1, narrow)
     return Step(code, (*table, *offsets), (source, C, NULL, NULL))
 
 
@@ -55,7 +56,12 @@ def _begin(target: Target, fields: Sequence[str]) -> tuple[Function, SimpleNames
     return fn, SimpleNamespace(**{name: fn.word(words, index) for index, name in enumerate(fields)}), source, packed
 
 
-def generate_copy(target: Target, itemsize: int) -> Function:
+def _put(row: Val, panel: Val, column: Val, narrow: bool) -> None:
+    stored = narrowed(row) if narrow else row
+    row.fn.store(stored, panel.offset(stored.type, column))
+
+
+def generate_copy(target: Target, itemsize: int, narrow: bool = False) -> Function:
     fn, table, source, panel = _begin(target, PackTable._fields)
     element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
     vector = element.times(lanes)
@@ -64,9 +70,9 @@ def generate_copy(target: Target, itemsize: int) -> Function:
     with fn.loop(0, table.depth, at_least_once=True) as term:
         old, new = source.offset(I8, term * table.source_term), panel.offset(I8, term * table.panel_term)
         with fn.loop(0, whole, lanes) as column:
-            fn.store(fn.load(vector, old.offset(element, column)), new.offset(element, column))
+            _put(fn.load(vector, old.offset(element, column)), new, column, narrow)
         with fn.when(whole < table.columns):
-            fn.store(fn.load(vector, old.offset(element, whole), mask), new.offset(element, whole))
+            _put(fn.load(vector, old.offset(element, whole), mask), new, whole, narrow)
     return fn
 
 
@@ -87,7 +93,7 @@ def generate_pack_a(target: Target, itemsize: int, height: int) -> Function:
     return fn
 
 
-def generate_transpose(target: Target, itemsize: int, piece: int) -> Function:
+def generate_transpose(target: Target, itemsize: int, piece: int, narrow: bool = False) -> Function:
     """Read `piece` consecutive terms of each column at a time. With a piece of 1, any strides will do."""
     fn, table, source, panel = _begin(target, PackTable._fields)
     element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
@@ -100,8 +106,8 @@ def generate_transpose(target: Target, itemsize: int, piece: int) -> Function:
             term = fn.intrinsic("smin", start, table.depth - piece)  # the last piece overlaps the one before
             old = group.offset(I8, term * table.source_term)
             pieces = [fn.load(element.times(piece), old.offset(I8, fn.word(offsets, lane))) for lane in range(lanes)]
-            new = panel.offset(element, first).offset(I8, term * table.panel_term)
+            new = panel.offset(I8, term * table.panel_term)
             for row in runs_to_vectors(pieces):
-                fn.store(row, new)
+                _put(row, new, first, narrow)
                 new = new.offset(I8, table.panel_term)
     return fn

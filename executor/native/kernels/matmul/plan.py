@@ -85,12 +85,17 @@ def plan_packing(
     work = planner.work
     if total(work.batch) > 1 or planner.is_one_panel(work):
         return None
-    (columns,), column_bytes = work.columns, total(work.terms) * planner.itemsize
+    (columns,), column_bytes = work.columns, total(work.terms) * planner.packed_itemsize
     # Packing moves about as much as a product with this many rows computes.
     copying = work._replace(rows=(Axis(8, 0, 0, 0),), columns=(columns._replace(c=column_bytes),))
     shares, longest = share(copying, threads, (1, planner.panel), planner.lanes, planner.pack_b, tuning)
     routine = assemble(shares, (0, 1, 2), target, 0)._replace(longest_share=longest)
     return routine, round_up(columns.size, planner.panel) * column_bytes
+
+
+def panel_width(target: Target, dtype: str, columns: int) -> int:
+    """The columns in each panel of a packed B that has this many."""
+    return _Planner(Product(dtype, (), (1, 0, 0), (columns, 1), ((1, 0, 0),)), target, _USUAL, may_swap=False).panel
 
 
 def _per_run(rows: int, tiles: int, runs: int) -> int:
@@ -104,6 +109,8 @@ class _Planner:
         self.itemsize = item = {"float32": 4, "float64": 8}[product.dtype]
         self.n, self.epilogue, self.cheap_masks = product.n[0], product.epilogue, target.has_avx512
         self.machine, self.tuning = target, tuning
+        self.narrow, self.sums_as_packed = product.narrow, product.sums_as_packed
+        self.packed_itemsize = 2 if product.narrow else item
         self.scratch_bytes = self.scratch_used = 0
 
         m, a_row, c_row = product.m
@@ -122,7 +129,8 @@ class _Planner:
             packed=False,
             far=math.prod(level[0] for level in product.k) * self.n * item > self.tuning.far_b_bytes,
         )
-        self.swapped = may_swap and not product.packed and is_worth_swapping(self.work, target, item, tuning)
+        may_swap = may_swap and not (product.packed or product.sums_as_packed)
+        self.swapped = may_swap and is_worth_swapping(self.work, target, item, tuning)
         width = self.work.rows[-1].size if self.swapped else self.n
         if target.vector_bytes == 64 and width * item <= 32:  # half vectors will do, and they broadcast faster
             target = target._replace(vector_bytes=32)
@@ -133,7 +141,7 @@ class _Planner:
             self.work = exchanged(self.work)._replace(
                 far=total(self.work.terms) * width * item > self.tuning.kept_bytes
             )
-        self.panel, self.panel_stride = vectors * self.lanes, vectors * target.vector_bytes
+        self.panel, self.panel_stride = vectors * self.lanes, vectors * self.lanes * self.packed_itemsize
         self.tallest = tallest_tile(target, vectors)
         # C is best cut at multiples of these.
         self.row_unit = self.panel if self.swapped else self.tallest
@@ -206,7 +214,7 @@ class _Planner:
         rows = total(work.rows)
         (columns,) = work.columns
         long_rows = (
-            not work.packed
+            not (work.packed or self.sums_as_packed)
             and columns.b == self.itemsize
             and columns.size * self.itemsize >= self.tuning.page_bytes // 4
         )
@@ -278,7 +286,8 @@ class _Planner:
 
     def panels(self, work: Work) -> Steps:
         """Sweep the rows over each slice of B in turn, while the next slice is fetched."""
-        streams = work.packed and work.terms[-1].a == self.itemsize  # well enough from the second-level cache
+        # Well enough from the second-level cache.
+        streams = (work.packed or self.sums_as_packed) and work.terms[-1].a == self.itemsize
         depth = (
             self.tuning.slice_depth
             if streams
@@ -313,7 +322,7 @@ class _Planner:
         if not ahead:
             return self.with_b_ready(work, self.tiles)
         lines, along = (term, columns) if work.packed or columns.b == self.itemsize else (columns, term)
-        fetch = (lines.size, along.size * self.itemsize + (not work.packed), lines.b)
+        fetch = (lines.size, along.size * self.packed_itemsize + (not work.packed), lines.b)
         return redirect(self.with_b_ready(work, lambda ready: self.tiles(ready, fetch)), EXTRA, B, ahead)
 
     def tiles(self, work: Work, fetch: Fetch = (0, 0, 0)) -> Steps:
@@ -351,7 +360,7 @@ class _Planner:
                 fetch_rows=fetch_rows, fetch_bytes=fetch[1], fetch_stride=fetch[2],
                 fetch_total=0 if steps else fetch[0],
             )  # fmt: skip
-            form = (ragged, mask_b, swapped, swapped and work.accumulate)
+            form = (ragged, mask_b, swapped, swapped and work.accumulate, self.narrow)
             code = microkernel(self.target, self.itemsize, height, vectors, *form)
             steps.append(Step(code, table, offsets=(a_start, 0, c_start, 0), repeats=chosen(min, count, 1)))
             a_start, c_start = a_start + count * table.a_tile, c_start + count * table.c_tile
@@ -383,7 +392,7 @@ class _Planner:
         return redirect(self.pack_b(work), C, SCRATCH, buffer) + redirect(steps, B, SCRATCH, buffer)
 
     def as_packed(self, work: Work) -> Work:
-        columns = work.columns[0]._replace(b=total(work.terms) * self.itemsize)
+        columns = work.columns[0]._replace(b=total(work.terms) * self.packed_itemsize)
         return work._replace(columns=(columns,), terms=merged(dense(work.terms, "b", self.panel_stride)), packed=True)
 
     def pack_b(self, work: Work) -> Steps:
@@ -393,9 +402,9 @@ class _Planner:
         def one_panel(part: Work) -> Steps:
             (columns,) = part.columns
             table = PackTable(term.real_size, term.b, self.panel_stride, columns.size, columns.b)
-            return loop_over(tuple(outer), [packing_step(self.target, self.itemsize, B, table)])
+            return loop_over(tuple(outer), [packing_step(self.target, self.itemsize, B, table, self.narrow)])
 
-        columns = work.columns[0]._replace(c=total(work.terms) * self.itemsize)
+        columns = work.columns[0]._replace(c=total(work.terms) * self.packed_itemsize)
         return self.each_panel(work.along(COLUMNS, (columns,)), one_panel)
 
     def with_scratch(self, size: int, body: Body, work: Work) -> tuple[int, Steps]:

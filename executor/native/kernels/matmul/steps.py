@@ -140,9 +140,12 @@ def _call(fn: Function, link: Val, *pointers: Val) -> None:
     fn.call(fn.word(link, 0, PTR), VOID, link.offset(I64, fn.word(link, 1)), *pointers)
 
 
-def generate_entry(target: Target) -> Function:
+def generate_entry(target: Target, checks_tag: bool = False) -> Function:
+    """With `checks_tag`, a product does nothing if B's address is odd."""
     fn = Function(target, I32, [PTR, I64, I64, PTR])
     arguments, begin, end, scratch = fn.parameters
+    if checks_tag:
+        end = (fn.word(arguments, 2) & 1).eq(0).select(end, begin)
     with fn.loop(begin, end) as task:
         table = fn.word(arguments, 0, PTR)
         operands = [fn.word(arguments, fn.word(table, index), PTR) for index in range(3)]
