@@ -4,14 +4,16 @@ import functools
 import os
 import weakref
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 
 import staticgraph as sg
+from staticgraph.executor import families
 from staticgraph.executor.numpy_backend import NumpyBackend
+from staticgraph.ir.extents import NeedsFixedSize
 from staticgraph.passes.pipeline import verify_stage
 from staticgraph.passes.tuning import MatmulTuning, Tuning
 from tools.fuzz import convolution
@@ -180,6 +182,18 @@ SPLITTING_EVERYTHING = Tuning(
 )
 
 
+@contextmanager
+def _watching_fallbacks(counts):
+    """The executor plans for one shape if planning for open sizes raises, which would hide a fault in that."""
+    with mock.patch.object(families, "logger") as logger:
+        yield
+    errors = [call.args[1] for call in logger.info.call_args_list]
+    counts["with a size fixed"] += bool(errors)
+    for error in errors:
+        if not isinstance(error, NeedsFixedSize):
+            raise error
+
+
 def _compiled(cases, settings, counts):
     """What the back end gives for each case. Where it can, one program with dynamic dims serves them all."""
     first, verifying = cases[0], Tuning(after_pass=_verify_if_changed)
@@ -192,7 +206,7 @@ def _compiled(cases, settings, counts):
         return case.observe(executor, dynamic.program, dynamic.names) if dynamic else case.observe(executor)
 
     chosen = {"STATICGRAPH_TARGET": _runnable(settings.target), "STATICGRAPH_CHECK_MEMORY": "1" * settings.is_checked}
-    with mock.patch.dict(os.environ, chosen):
+    with mock.patch.dict(os.environ, chosen), _watching_fallbacks(counts):
         executor = sg.Executor(threads=settings.threads, tuning=tuning)
         seen = [observe(executor, case) for case in cases]
         plans = [executor.plan_info((dynamic or c).program, c.inputs.feeds, (dynamic or c).names) for c in cases]

@@ -1,34 +1,51 @@
 """Dynamic dims in a script, which spells them `inputs.dim("2*n0+1")`."""
 
+import functools
 import operator
 
 from staticgraph.ir import dims
 
 
+@functools.lru_cache(1024)
+def _compiled(text):
+    return compile(text, "<dim>", "eval")
+
+
 def evaluate(text, symbols):
     """A dim as it prints, with a Dim or an int for each symbol."""
-    return eval(text, dict(dims.FUNCTIONS), symbols)
+    return eval(_compiled(text), dict(dims.FUNCTIONS), symbols)
 
 
 def _arithmetic(operation):
     def method(self, other):
         if not isinstance(other, int):
             return NotImplemented
-        return varying(operation(self.dim, dim_of(other)), operation(int(self), int(other)))
+        others = other.sizes if isinstance(other, Varying) else [other] * len(self.sizes)
+        dim = operation(self.dim, dim_of(other))
+        return Varying(dim, list(map(operation, self.sizes, others))) if isinstance(dim, dims.Dim) else dim
 
     return method
 
 
 class Varying(int):
-    """A dynamic dim while a script is written. It counts as its largest size, but equals only the same dim."""
+    """A dynamic dim while a script is written, with its size in each run.
 
-    def __new__(cls, dim, largest):
-        self = super().__new__(cls, largest)
-        self.dim = dim
+    It counts as the first of those, equals only the same dim, and is true if it is never 0.
+    """
+
+    def __new__(cls, dim, sizes):
+        self = super().__new__(cls, sizes[0])
+        self.dim, self.sizes = dim, sizes
         return self
+
+    def __getnewargs__(self):
+        return self.dim, self.sizes
 
     def __repr__(self):
         return f"inputs.dim({str(self.dim)!r})"
+
+    def __bool__(self):
+        return all(self.sizes)
 
     def __eq__(self, other):
         return self.dim == dim_of(other)
@@ -42,10 +59,6 @@ class Varying(int):
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__ = _arithmetic(operator.sub)
-
-
-def varying(dim, largest):
-    return Varying(dim, largest) if isinstance(dim, dims.Dim) else dim
 
 
 def dim_of(size):

@@ -16,7 +16,7 @@ FLOATS, INTS = ("float32", "float64"), ("int32", "int64")
 SMALL_SIZES = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8)
 EDGE_SIZES = (9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 127, 128, 129, 255, 257, 300)
 LONG_SIZES = (1023, 2048, 4096, 4097, 5000, 32768, 33000)
-_SIZES_RUN, _MAX_SYMBOLS = 3, 3
+_SIZES_RUN, _MAX_SYMBOLS, _MAX_DIM_LENGTH = 3, 3, 150
 
 
 class Unsuitable(Exception):
@@ -118,7 +118,10 @@ class Writer(random.Random):
             raise
 
     def _writable(self, size):
-        return size if isinstance(size, int) else Varying(size, self.drafts[1].dim(str(size)))
+        if isinstance(size, int):
+            return size
+        require(len(str(size)) <= _MAX_DIM_LENGTH)  # slices of slices make them grow exponentially
+        return Varying(size, [draft.dim(str(size)) for draft in self.drafts[1:]])
 
     @contextmanager
     def nested(self, parameters):
@@ -154,7 +157,7 @@ class Writer(random.Random):
         sizes = [symbol(name), largest, self.randint(least, largest), self.choice(small)]
         for draft, size in zip(self.drafts, sizes, strict=True):
             draft.symbols[name] = size
-        self.symbols.append(Varying(sizes[0], largest))
+        self.symbols.append(Varying(sizes[0], sizes[1:]))
         return self.symbols[-1]
 
     def sizes_to_run(self):
