@@ -178,7 +178,8 @@ SPLITTING_EVERYTHING = Tuning(
     min_prompt_update_bytes=1,
     min_attention_keys=2,
     min_winograd_gain=0,
-    matmul=MatmulTuning(min_share=16, max_cutting_cost=1, min_part_depth=3),
+    min_tiled_layer_bytes=256,
+    matmul=MatmulTuning(min_share=16, max_cutting_cost=1, min_part_depth=3, min_frozen_bytes=1),
 )
 
 
@@ -219,6 +220,7 @@ def _compiled(cases, settings, counts):
     sites = [site for plan in plans for site in plan.kernels]
     features = {f"with {site.kind}" for site in sites} | {"on several threads" for site in sites if site.pieces > 1}
     counts.update(features | {f"on {chosen['STATICGRAPH_TARGET']}"}, kernels=len(sites))
+    counts.update({f"op {op.type}" for plan in plans for block in plan.step.block.walk() for op in block.ops})
     counts["with memory checked"] += settings.is_checked
     counts["with dynamic dims"] += bool(dynamic)
     return seen

@@ -310,7 +310,8 @@ def loss(w):
     mode = w.choice(["mean", "sum", "none"])
     if w.chance(0.5):
         labels = f"{w.shaped(x.shape[:-1], 'int64')} % {x.shape[-1]}"
-        return w.let(f"sg.cross_entropy({x}, {labels}, reduction={mode!r}, label_smoothing={w.choice([0, 0.1])})")
+        options = w.choice(["", "label_smoothing=0.1", "ignore_index=0"])
+        return w.let(f"sg.cross_entropy({x}, {labels}, reduction={mode!r}, {options})")
     name = w.choice(["mse_loss", "l1_loss", "huber_loss", "binary_cross_entropy_with_logits"])
     return w.let(f"sg.{name}({x}, {w.shaped(x.shape, x.dtype)}, reduction={mode!r})")
 

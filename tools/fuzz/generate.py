@@ -41,7 +41,7 @@ def _free_form(w, favours_products):
         for _ in range(w.randint(1, 3)):
             w.input(w.visible[0].shape, w.visible[0].dtype, "state")
     _add_ops(w, w.randint(1, 7), {families.product: 40, _scan: 12} if favours_products else {})
-    if w.chance(0.35):
+    if w.chance(0.8 if "conv2d" in w.statements[-1].expression else 0.35):  # its gradients have kernels of their own
         for _ in range(w.choices([1, 2, 3], [6, 2, 1])[0]):
             _attempt(w, _gradient if w.chance(0.7) else _forward_derivative)
     for _ in range(w.randint(0, 3) if w.slots else 0):

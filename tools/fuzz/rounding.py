@@ -27,6 +27,7 @@ _SUMS = {"sum", "cumsum", "matmul", "scatter", *convolution.OPS}
 _PRODUCTS = {"prod", "cumprod"}
 _ANY_ZERO = _SUMS - {"cumsum"} | {"max", "min", "maximum", "minimum"}  # whose zeros may have either sign
 _SCALING_FIRST = {"ndtr", "log_ndtr", "inverse_mills"}  # SciPy rounds x / sqrt(2), which a tail magnifies
+_CANCELLING_BELOW_ZERO = {"lgamma", "polygamma"}  # where docs/accuracy.md counts a result below 4 in the ULP of 4
 _SATURATING = {"tanh", "sigmoid", "erf"}  # which may reach 1 a little early, and never pass it
 _MAX_FLOAT32_TERMS = 256  # a longer sum must not lose more than one of this length
 _SVD_ULPS = 8  # the reference's own error: LAPACK stops iterating with a residual of tens of epsilons
@@ -50,6 +51,8 @@ def _error_bound(op, operands, result):
     """In units of the dtype's epsilon, for each element."""
     if op.type in _ULPS:
         bound = _ULPS[op.type] * np.abs(result)
+        if op.type in _CANCELLING_BELOW_ZERO and op.attrs.get("order", 0) % 2 == 0:
+            bound = np.where(operands[0] < 0, np.maximum(bound, 4), bound)
         if op.type in _ARITHMETIC and (is_exact := _is_short(result)).any():
             for operand in operands:
                 is_exact = is_exact & _is_short(operand)
@@ -83,6 +86,8 @@ def _complex_error_bound(op, operands, result):
 def _may_overflow(op, operands):
     """Where finite numbers overflow on the way in some order of evaluation, and so leave anything at all."""
     if op.type in ("divide", "sqrt"):
+        return False
+    if op.type not in _PRODUCTS and all(np.abs(x).max(initial=0) < 1e15 for x in operands):
         return False
     sizes = [np.where(np.isfinite(x), np.abs(x), 0).astype(x.dtype) if is_float(x.dtype) else x for x in operands]
     if op.type in _PRODUCTS:
@@ -180,65 +185,70 @@ def _distance(a, b):
     if not is_float(a.dtype):
         return np.where(a == b, 0, np.maximum(np.abs(a.astype("float64") - b), 1))
     gap = np.abs(a.astype("float64") - b)
-    if np.isfinite(gap).all() and a.all():
-        return gap
     gap = np.where(a == b, (np.signbit(a) != np.signbit(b)) * 5e-324, np.where(np.isnan(gap), np.inf, gap))
     return np.where(np.isnan(a) & np.isnan(b), 0, gap)
+
+
+class _Suspects:
+    """The elements of one array that are too far from the reference's, until rounding is seen to move them as far."""
+
+    def __init__(self, got, expected):
+        self.shape, got, expected = got.shape, got.ravel(), expected.ravel()
+        bits = f"u{got.itemsize}"
+        places = np.flatnonzero(got.view(bits) != expected.view(bits))
+        got, expected = got[places], expected[places]
+        distance, size = _distance(got, expected), np.abs(expected.astype("float64"))
+        is_far = distance > 0
+        self.unequal = int(is_far.sum())
+        if is_float(got.dtype):
+            limits = np.finfo(got.dtype)
+            is_close = (distance <= _CLOSE_ULPS * limits.eps * size + limits.tiny) & (got != expected)
+            is_far &= ~(is_close & np.isfinite(size))
+        self.places, self.got, self.expected, self.spread = places, got, expected, np.zeros(places.size)
+        self._keep(is_far)
+
+    def _keep(self, is_kept):
+        columns = (self.places, self.got, self.expected, self.spread)
+        self.places, self.got, self.expected, self.spread = (column[is_kept] for column in columns)
+
+    def explain(self, sample):
+        """Drop those that this noisy run accounts for. Returns how many of them it left without one good digit."""
+        spread = self.spread = np.maximum(self.spread, _distance(sample.ravel()[self.places], self.expected))
+        size = np.abs(self.expected.astype("float64"))
+        has_no_digit = (spread >= size / 2) & (spread > 5e-324) & (np.isfinite(size) | np.isinf(spread))
+        # One that rounding alone can cancel to nothing can also be divided by, so it may be as large as it likes.
+        is_wrong = (_distance(self.got, self.expected) > _MARGIN * spread) & ~(has_no_digit & ~np.isfinite(self.got))
+        self._keep(is_wrong)
+        return int((has_no_digit & ~is_wrong).sum())
+
+    def __str__(self):
+        at = tuple(map(int, np.unravel_index(self.places[0], self.shape)))
+        return (
+            f"{self.places.size} of {math.prod(self.shape)} elements differ; at {at} expected {self.expected[0]!r} "
+            f"± {_MARGIN * self.spread[0]:.3g}, got {self.got[0]!r}"
+        )
 
 
 class Reference:
     """The expected arrays. `run()` computes them, and is called again only as often as a comparison needs."""
 
     def __init__(self, run):
-        self.run, self.arrays, self.samples = run, run(), 0
-        self.spreads = [np.zeros(array.shape) for array in self.arrays]
-        self.counts = Counter()
+        self.run, self.arrays, self.counts = run, run(), Counter()
 
-    def _sample(self):
-        self.samples += 1
-        with perturbed(self.samples):
-            arrays = self.run()
-        for spread, got, expected in zip(self.spreads, arrays, self.arrays):
-            if got.tobytes() != expected.tobytes():
-                np.maximum(spread, _distance(got, expected), out=spread)
-
+    @np.errstate(all="ignore")
     def first_difference(self, arrays):
         """The number of the first array that rounding cannot explain and how it differs, or None."""
+        suspects = {}
         for i, (got, expected) in enumerate(zip(arrays, self.arrays, strict=True)):
             if (got.shape, got.dtype) != (expected.shape, expected.dtype):
                 return i, f"expected {expected.dtype}{list(expected.shape)}, got {got.dtype}{list(got.shape)}"
-            with np.errstate(all="ignore"):
-                wrong = self._unexplained(i, got)
-            if wrong.any():
-                at = tuple(np.argwhere(wrong)[0].tolist())
-                return i, (
-                    f"{wrong.sum()} of {wrong.size} elements differ; at {at} expected {expected[at]!r} "
-                    f"± {_MARGIN * self.spreads[i][at]:.3g}, got {got[at]!r}"
-                )
+            found = suspects[i] = _Suspects(got, expected)
+            self.counts.update(elements=got.size, identical=got.size - found.unequal, estimated=found.places.size)
+        seeds = iter(range(1, _MAX_SAMPLES + 1))
+        while suspects := {i: found for i, found in suspects.items() if found.places.size}:
+            if (seed := next(seeds, None)) is None:
+                return min(suspects), str(suspects[min(suspects)])
+            with perturbed(seed):
+                samples = self.run()
+            self.counts["unstable"] += sum(found.explain(samples[i]) for i, found in suspects.items())
         return None
-
-    def _unexplained(self, i, got):
-        expected = self.arrays[i]
-        self.counts["elements"] += got.size
-        if got.tobytes() == expected.tobytes():
-            self.counts["identical"] += got.size
-            return np.False_
-        distance, size = _distance(got, expected), np.abs(expected.astype("float64"))
-        is_far = distance > 0
-        self.counts["identical"] += got.size - int(is_far.sum())
-        if is_float(got.dtype):
-            limits = np.finfo(got.dtype)
-            is_close = (distance <= _CLOSE_ULPS * limits.eps * size + limits.tiny) & (got != expected)
-            is_far &= ~(is_close & np.isfinite(size))
-        while is_far.any():
-            spread = self.spreads[i]
-            has_no_digit = (spread >= size / 2) & (spread > 5e-324) & (np.isfinite(size) | np.isinf(spread))
-            # One that rounding alone can cancel to nothing can also be divided by, so it may be as large as it likes.
-            is_off = is_far & (distance > _MARGIN * spread)
-            wrong = is_off & ~(has_no_digit & ~np.isfinite(got))
-            if not wrong.any() or self.samples == _MAX_SAMPLES:
-                self.counts["estimated"] += int(is_far.sum())
-                self.counts["unstable"] += int((is_far & has_no_digit).sum())
-                return wrong
-            self._sample()
-        return is_far

@@ -43,7 +43,7 @@ def arrays(w):
         f"sg.diff({x}, {w.randint(1, 2)}, {axis})",
         *[f"sg.trace({x}, {w.randint(-1, 1)}, {axis}, {other})"] * (axis != other),
         *[f"sg.diag({x}, {w.randint(-1, 1)})"] * (x.ndim < 3),
-        *[f"sg.meshgrid({x}, {x}[::2])"] * (x.ndim == 1),
+        *[f"sg.meshgrid({x}, {x}[::2])", f"sg.dot({x}, {x}[::-1])", f"sg.outer({x}, {x}[:9])"] * (x.ndim == 1),
     ]
     return w.let(w.choice(choices))
 

@@ -60,7 +60,7 @@ class Writer(random.Random):
         self.visible, self.unread = [], {}
         self.leaves, self.slots = [], []  # what a gradient may be taken for, and what may be updated
         self.depth = self.count = 0
-        self.has_dynamic_dims, self.symbols = self.chance(0.15), []
+        self.has_dynamic_dims, self.symbols = self.chance(0.1), []
         # The first has the dynamic dims as such, and each of the others a choice of their sizes, the largest first.
         self.drafts = [_Draft() for _ in range(1 + _SIZES_RUN * self.has_dynamic_dims)]
 
