@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NoReturn, ParamSpec, TypedDict, TypeVar
 
 from staticgraph.errors import Error, InvalidTypeError
@@ -63,7 +63,7 @@ def explain_call(
 ) -> None:
     """Raise a better error if this one, which the caller of `function` has just caught, is for an unknown keyword."""
     was_entered = error.__traceback__ is None or error.__traceback__.tb_next is not None
-    if keywords and not was_entered and "unexpected keyword" in str(error):
+    if not was_entered and isinstance(function, FunctionType | MethodType) and "unexpected keyword" in str(error):
         refuse_keywords(function, keywords, args)
 
 

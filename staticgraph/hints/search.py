@@ -84,8 +84,8 @@ def _keyword_hint(owner: str, keyword: str, ours: list[str]) -> str:
 def keyword_message(function: Callable[..., Any], keywords: Iterable[str], args: tuple[Any, ...]) -> str:
     """What to say of a call with keywords that the function lacks: each one's hint, and else those that it has."""
     owner = function.__name__
-    if owner in ("__init__", "forward"):
-        owner = type(getattr(function, "__self__", None) if inspect.ismethod(function) else args[0]).__name__
+    if owner in ("__init__", "forward") and (args or inspect.ismethod(function)):
+        owner = type(function.__self__ if inspect.ismethod(function) else args[0]).__name__
     kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     ours = [p.name for p in inspect.signature(function).parameters.values() if p.kind in kinds and p.name != "self"]
     hints = {keyword: _keyword_hint(owner, keyword, ours) for keyword in keywords if keyword not in ours}

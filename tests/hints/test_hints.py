@@ -166,6 +166,10 @@ def test_a_type_error_in_the_users_own_code_is_left_alone():
     with pytest.raises(TypeError, match="lambda.*unexpected keyword") as caught:
         Mine()(1, scale=2)
     assert not isinstance(caught.value, sg.Error)
+    layer = Mine()
+    layer.forward = functools.partial(Mine.forward, layer)
+    with pytest.raises(TypeError, match="unexpected keyword"):
+        layer(1, dim=2)
 
 
 def test_a_hint_is_no_alias(things):
