@@ -24,7 +24,7 @@ class Formulas:
         self.narrow = self.factors.astype(np.int64) if max(self.bounds, default=0) < 2**63 else None
 
     def __call__(self, sizes: Sizes) -> np.ndarray:
-        values = [sizes.of_monomial(monomial) for monomial in self.monomials]
+        values = list(map(sizes.of_monomial, self.monomials))
         if self.narrow is not None and sum(map(operator.mul, self.bounds, map(abs, values))) < 2**63:
             return self.narrow @ np.array(values, np.int64)
         return self.factors @ np.array(values, object)

@@ -21,6 +21,7 @@ _SCAN_ROWS = 48
 _SHORT_TILE_COST = 0.05  # of time that is worth losing in each step, to have only one body to compile
 _MAX_SEARCH = 64  # counts of tiles to try on each side of the best
 _OPEN_TILES_PER_SPARE = 4  # that a share typically has; at the smallest sizes its tiles are then still large enough
+_SIZE_BITS = 5  # that an open tile's size is rounded up to, so that shapes share the calls of whole tiles
 _MIN_FLOPS = 2_000_000
 _FLOPS_PER_SPARE_BYTE = 400  # a spare piece has sums of its own, which must cost about a hundredth of a share
 
@@ -170,4 +171,5 @@ def _open_tiling(units: int, cut: Cut, threads: int, spares: int) -> Tiling:
 def _tile_size(units: int, best: float, threads: int, least_tiles: int) -> int:
     tiles = max(least_tiles, threads * (math.ceil(units / best) // threads))
     size = -(-units // tiles)
+    size += -size % (1 << max(size.bit_length() - _SIZE_BITS, 0))
     return size if size * (least_tiles - 1) < units else units // least_tiles

@@ -30,6 +30,7 @@ Terms = tuple[tuple[Monomial, int], ...]  # the leading one first
 
 SPREAD = 4  # how many times its typical value an open size may well be
 _INTEGERS = (int, np.integer)
+_ATOMIC = frozenset({int, float, str, bool, type(None)})
 
 
 class NeedsFixedSize(Exception):
@@ -102,25 +103,32 @@ class Sizes:
     """A value for each symbol of a family. Calling it puts them into anything that holds extents."""
 
     def __init__(self, family: Family, values: Sequence[int]) -> None:
-        self.family, self._values = family, dict(enumerate(values))
-        self._known: dict[Extent, int] = {}
-
-    def of_unknown(self, number: int) -> int:
-        if number not in self._values:
-            _, function, arguments, _ = self.family.unknowns[number]
-            assert function is not None
-            self._values[number] = function(*self(arguments))
-        return self._values[number]
+        self.family = family
+        self._monomials: dict[Monomial, int] = {(): 1} | {(number,): value for number, value in enumerate(values)}
+        self._extents: dict[Extent, int] = {}
 
     def of_monomial(self, monomial: Monomial) -> int:
-        return math.prod([self.of_unknown(number) for number in monomial])
+        value = self._monomials.get(monomial)
+        if value is None:
+            if len(monomial) > 1:
+                value = self.of_monomial(monomial[:1]) * self.of_monomial(monomial[1:])
+            else:
+                _, function, arguments, _ = self.family.unknowns[monomial[0]]
+                assert function is not None
+                value = function(*[item if type(item) is int else self(item) for item in arguments])
+            self._monomials[monomial] = value
+        return value
 
     def __call__(self, item: T) -> T:
         if not isinstance(item, Extent):
             return replace_extents(item, self)
-        if item not in self._known:
-            self._known[item] = sum([factor * self.of_monomial(monomial) for monomial, factor in item.terms])
-        return self._known[item]  # type: ignore[return-value]
+        value = self._extents.get(item)
+        if value is None:
+            value = 0
+            for monomial, factor in item.terms:
+                value += factor * self.of_monomial(monomial)
+            self._extents[item] = value
+        return value  # type: ignore[return-value]
 
 
 class Extent(Symbolic):
@@ -330,7 +338,7 @@ def extents_in(item: object) -> Iterator[Extent]:
         yield item
     elif isinstance(item, tuple | list):
         for part in item:
-            if type(part) is not int:
+            if type(part) not in _ATOMIC:
                 yield from extents_in(part)
     elif _is_record(item):
         yield from extents_in(list(vars(item).values()))
@@ -343,6 +351,8 @@ def holds_extents(item: object) -> bool:
 def replace_extents(item: Any, replacement: Callable[[Any], Any]) -> Any:
     """A copy of the item with another value for each of `extents_in(item)`."""
     kind = type(item)
+    if kind in _ATOMIC:
+        return item
     if kind is Extent:
         return replacement(item)
     if isinstance(item, tuple | list):

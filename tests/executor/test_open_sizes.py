@@ -172,6 +172,35 @@ def test_products_with_open_rows_or_terms_are_exact(threads, blocking, sizes):
     assert counting.lowerings <= 2
 
 
+@pytest.mark.parametrize(
+    ("threads", "sizes"), [(3, [(9, 14), (33, 20), (50, 49)]), slow(2, [(n, 140 - n) for n in range(5, 135, 7)])]
+)
+def test_products_with_open_strides_and_batches_are_exact(threads, sizes):
+    def products(t, p, g, w):
+        """`t` is time-major, so its rows and terms have two levels each."""
+        rows, cotangents = t.transpose(1, 0, 2).reshape(-1, 24), g.reshape(-1, 40)
+        return [
+            rows @ w,
+            rows @ w + 1,
+            rows.T @ cotangents,
+            w - rows.T @ cotangents,
+            p @ g,
+            p.mT @ (p @ g) * 2,
+            g @ g.mT,
+        ]
+
+    with sg.program_guard(main := sg.Program()):
+        shapes = {"t": ["n", "b", 24], "p": ["b", "n", "n"], "g": ["b", "n", 40], "w": [24, 40]}
+        fetches = products(*(sg.data(name, shape, "float64") for name, shape in shapes.items()))
+    counting, rng = Counting(threads, matmul=SMALL_BLOCKS, skipped_passes=("row_tiling",)), np.random.default_rng(0)
+    for n, b in sizes:
+        sized = {name: [{"n": n, "b": b}.get(size, size) for size in shape] for name, shape in shapes.items()}
+        feed = {name: rng.integers(-2, 3, shape).astype("float64") for name, shape in sized.items()}
+        for got, want in zip(counting.exe.run(main, feed, fetches), products(*feed.values())):
+            np.testing.assert_array_equal(got, want)
+    assert counting.lowerings <= 2
+
+
 def test_errors_and_profiles_give_the_sizes_of_the_run():
     with sg.program_guard(main := sg.Program()):
         table, ids = sg.data("table", ["rows", 4]), sg.data("ids", [None], "int64")

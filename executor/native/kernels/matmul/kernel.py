@@ -19,7 +19,7 @@ from staticgraph.executor.native.kernels.matmul.deep import Part, split_depth
 from staticgraph.executor.native.kernels.matmul.plan import plan_packing, plan_product
 from staticgraph.executor.native.kernels.matmul.product import Product, Routine
 from staticgraph.ir.dtypes import is_float
-from staticgraph.ir.extents import Sizes, holds_extents, replace_extents, typical
+from staticgraph.ir.extents import Extent, Sizes, holds_extents, replace_extents, typical
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 from staticgraph.passes.tuning import MatmulTuning
@@ -28,7 +28,6 @@ _REPEATS_WORTH_PACKING = 4  # for an operand that could be read in place
 _SIZE_WORTH_COPYING = 256
 _MOST_ROWS_OF_A_NARROW_B = 16
 
-_open_size = functools.lru_cache(256)(open_sizes.open_size)
 _planned = functools.lru_cache(256)(plan_product)  # layers repeat
 
 
@@ -51,10 +50,10 @@ class Matmul(NativeKernel):
         return [routine_call(routine, a, b, *(use.epilogue or use.outputs))]
 
     def sized(self, sizes: Sizes) -> Matmul:
-        size = _open_size(self.product)
-        if size is None or sizes(size) < open_sizes.LEAST_SIZE:
+        if isinstance(self.product.n[0], Extent):
             return sizes(self)
-        return _bounded(self, open_sizes.capacity(sizes(size)))
+        capacities = tuple([open_sizes.capacity(sizes(size)) for size in open_sizes.open_sizes(self.product)])
+        return _bounded(self, capacities) if capacities and all(capacities) else sizes(self)
 
     @property
     def flops(self) -> int:
@@ -67,8 +66,8 @@ class Matmul(NativeKernel):
 
 
 @functools.lru_cache(256)
-def _bounded(kernel: Matmul, most: int) -> Matmul:
-    return replace(kernel, product=open_sizes.bounded(kernel.product, most))
+def _bounded(kernel: Matmul, capacities: tuple[int, ...]) -> Matmul:
+    return replace(kernel, product=open_sizes.bounded(kernel.product, capacities))
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from staticgraph.executor.native.codegen.llvm import F32, F64, I8, Cell, Functio
 from staticgraph.executor.native.codegen.transposing import vectors_to_runs
 from staticgraph.executor.native.graph.kernel import Code
 from staticgraph.executor.native.kernels.matmul.bfloat16 import BFLOAT16, widened
-from staticgraph.executor.native.kernels.matmul.shapes import row_pieces
+from staticgraph.executor.native.kernels.matmul.shapes import row_pieces, tallest_tile
 from staticgraph.executor.native.kernels.matmul.steps import Table, new_kernel, opaque, walk
 from staticgraph.executor.native.target import Target
 from staticgraph.ir.extents import Extent, chosen
@@ -57,7 +57,9 @@ def microkernel(target: Target, itemsize: int, rows: int, *form: int) -> Code:
 @functools.cache
 def _addresses(target: Target, itemsize: int, *form: int) -> Callable[[int], int]:
     """From a height to its code, which stays loaded: there are only so many microkernels."""
-    loaded: dict[int, Code] = {}
+    tallest = tallest_tile(target, form[0])
+    usual = range(tallest // 2, tallest + 1)  # compiled now, so that no later shape has to wait
+    loaded: dict[int, Code] = {rows: microkernel(target, itemsize, rows, *form) for rows in usual}
 
     def address(rows: int) -> int:
         return (loaded.get(rows) or loaded.setdefault(rows, microkernel(target, itemsize, rows, *form))).address

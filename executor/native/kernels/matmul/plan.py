@@ -47,7 +47,7 @@ from staticgraph.executor.native.kernels.matmul.work import (
     total,
 )
 from staticgraph.executor.native.target import Target
-from staticgraph.ir.extents import chosen
+from staticgraph.ir.extents import Extent, chosen, divides, typical
 from staticgraph.passes.tuning import MatmulTuning
 
 _FEW_ROWS = 24  # below which reading B takes about as long as the arithmetic
@@ -68,7 +68,7 @@ def plan_product(product: Product, target: Target, threads: int, tuning: MatmulT
     shares, longest = share(planner.work, threads, tile, planner.lanes, planner.task, tuning)
     if product.epilogue:
         shares = [[redirect(steps, C, NULL) for steps in pieces] for pieces in shares]
-    is_open = product.open_m is not None or product.open_k is not None
+    is_open = bool(product.capacities)
     routine = assemble(shares, (2, 1, 3) if planner.swapped else (1, 2, 3), target, planner.scratch_bytes, is_open)
     return routine._replace(longest_share=longest)
 
@@ -98,6 +98,10 @@ def panel_width(target: Target, dtype: str, columns: int) -> int:
     return _Planner(Product(dtype, (), (1, 0, 0), (columns, 1), ((1, 0, 0),)), target, _USUAL, may_swap=False).panel
 
 
+def _length(stride: int) -> int:
+    return typical(stride) if isinstance(stride, Extent) else abs(stride)
+
+
 def _per_run(rows: int, tiles: int, runs: int) -> int:
     return -(-rows // max(tiles * runs, 1))
 
@@ -113,23 +117,28 @@ class _Planner:
         self.packed_itemsize = 2 if product.narrow else item
         self.scratch_bytes = self.scratch_used = 0
 
+        capacities = dict(product.capacities)
+
+        def axis(size: int, a: int, b: int, c: int) -> Axis:
+            return Axis(capacities.get(size, size), a * item, b * item, c * item, size if size in capacities else None)
+
         m, a_row, c_row = product.m
+        terms = merged(axis(size, a, b, 0) for size, a, b in product.k)
         outer = tuple(
-            Axis(size, a * item, 0 if product.packed else b * item, c * item, product.open_m)
-            for size, a, b, c in (*product.batch, (m, a_row, 0, c_row))
+            axis(size, a, 0 if product.packed else b, c) for size, a, b, c in (*product.batch, (m, a_row, 0, c_row))
         )
         if self.epilogue:  # C's pointer counts positions instead
             outer = dense(outer, "c", self.n)
         self.work = Work(
-            merged(axis for axis in outer if axis.b),
-            merged(axis for axis in outer if not axis.b),
+            merged(level for level in outer if level.b),
+            merged(level for level in outer if not level.b),
             (Axis(self.n, 0, product.n[1] * item if self.n > 1 else item, 1 if self.epilogue else item),),
-            merged(Axis(size, a * item, b * item, 0, product.open_k) for size, a, b in product.k),
+            terms,
             product.accumulate,
             packed=False,
-            far=math.prod(level[0] for level in product.k) * self.n * item > self.tuning.far_b_bytes,
+            far=total(terms) * self.n * item > self.tuning.far_b_bytes,
         )
-        may_swap = may_swap and not (product.packed or product.sums_as_packed)
+        may_swap = may_swap and not (product.packed or product.sums_as_packed or self.work.rows[-1].open_size)
         self.swapped = may_swap and is_worth_swapping(self.work, target, item, tuning)
         width = self.work.rows[-1].size if self.swapped else self.n
         if target.vector_bytes == 64 and width * item <= 32:  # half vectors will do, and they broadcast faster
@@ -183,11 +192,11 @@ class _Planner:
         return cut(work, COLUMNS, width, lambda part: self.with_b_ready(part, blocks), self.panel)
 
     def finish_rows(self, work: Work, limit: int) -> Steps:
-        consecutive = 1  # a block's rows must have consecutive numbers
+        consecutive = real_rows = 1  # a block's rows must have consecutive numbers
         for level in reversed(work.rows):
-            if level.c != consecutive * self.n:
+            if level.c != real_rows * self.n:
                 break
-            consecutive *= level.size
+            consecutive, real_rows = consecutive * level.size, real_rows * level.real_size
         return cut(work, ROWS, min(limit, consecutive), self.finish_block, min(self.row_unit, consecutive))
 
     def finish_block(self, work: Work) -> Steps:
@@ -249,11 +258,12 @@ class _Planner:
         if len(work.rows) > 1 or len(work.terms) > 1 or work.columns[0].size < 4 * self.panel:
             return self.panels(work)
         (row,), (term,) = work.rows, work.terms
-        if row.a == self.itemsize and abs(term.a) >= self.tuning.page_bytes // 4:
-            if self.itemsize * self.lanes >= 4 * self.panel:  # four bytes of A or more to a multiply-add
+        if row.a == self.itemsize and _length(term.a) >= self.tuning.page_bytes // 4:
+            # Four bytes of A or more to a multiply-add.
+            if self.itemsize * self.lanes >= 4 * self.panel and row.open_size is None:
                 return self.with_a_in_tiles(work)
             field, lines, along = TERMS, term, row
-        elif term.a == self.itemsize and row.a and row.a % self.tuning.page_bytes == 0 and row.size >= 48:
+        elif term.a == self.itemsize and row.a and divides(self.tuning.page_bytes, row.a) and row.size >= 48:
             field, lines, along = ROWS, row, term
         else:
             return self.panels(work)
@@ -354,7 +364,7 @@ class _Planner:
             fetch_rows = chosen(_per_run, fetch[0], count, run.size) if fetch[0] else 0
             table = TileTable(
                 tiles=count, a_tile=work.a_tile or height * row.a, c_tile=height * row.c, a_row=row.a, c_row=c_row,
-                runs=run.size, a_run=run.a, b_run=run.b, depth=term.real_size, a_term=term.a, b_term=term.b,
+                runs=run.real_size, a_run=run.a, b_run=run.b, depth=term.real_size, a_term=term.a, b_term=term.b,
                 accumulate=work.accumulate, last_lanes=last_lanes,
                 c_fetch_rows=c_fetch_rows, c_fetch_total=height if self.far_c else 0,
                 fetch_rows=fetch_rows, fetch_bytes=fetch[1], fetch_stride=fetch[2],
@@ -370,7 +380,7 @@ class _Planner:
 
     def is_one_panel(self, work: Work) -> bool:
         (columns,) = work.columns
-        stride = abs(work.terms[-1].b)
+        stride = _length(work.terms[-1].b)
         aligned = columns.size % self.lanes == 0 and stride % self.target.vector_bytes == 0
         whole_vectors = aligned or (self.cheap_masks and columns.size <= self.lanes)
         return columns.b == self.itemsize and whole_vectors and stride <= self.panel_stride
@@ -379,7 +389,7 @@ class _Planner:
         (columns,) = work.columns
         if columns.b != self.itemsize or not (self.cheap_masks or columns.size % self.lanes == 0):
             return False
-        stride = abs(work.terms[-1].b)
+        stride = _length(work.terms[-1].b)
         awkward = stride % self.target.vector_bytes or stride > self.tuning.page_bytes
         return self.is_one_panel(work) or total(work.rows) <= _IN_PLACE_ROWS // (3 if awkward else 1)
 

@@ -27,10 +27,7 @@ class Product(NamedTuple):
     accumulate: bool = False  # C += A B; never together with an epilogue
     epilogue: bool = False
     packed: bool = False  # B is the buffer that plan_packing's routine wrote
-    open_m: int | None = None  # an extent that is the real size of m, whose own is then a bound; there is no batch
-    open_k: int | None = None  # likewise for the only level of k
-    narrow: bool = False  # which is in bfloat16
-    sums_as_packed: bool = False  # B is not packed, but a product of few rows is to give the bits that it would then
+    capacities: tuple[tuple[int, int], ...] = ()  # each size that is an extent, and the most that it can be
 
 
 class Routine(NamedTuple):

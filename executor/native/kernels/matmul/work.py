@@ -65,10 +65,10 @@ def merged(levels: Iterable[Axis]) -> Levels:
     """The same positions in the same order, in as few levels as can be, but at least one."""
     result: list[Axis] = []
     for level in levels:
-        size, a, b, c, _ = level
-        if result and result[-1].strides == (size * a, size * b, size * c):
-            result[-1] = level.sized(result[-1].size * size)
-        elif size > 1:
+        outer, size = result[-1] if result else None, level.real_size
+        if outer and outer.strides == (size * level.a, size * level.b, size * level.c) and level.open_size is None:
+            result[-1] = level.sized(outer.size * size, outer.open_size and outer.open_size * size)
+        elif level.size > 1:
             result.append(level)
     return tuple(result) or (Axis(1, 0, 0, 0),)
 
@@ -78,7 +78,7 @@ def dense(levels: Levels, operand: str, stride: int) -> Levels:
     result = []
     for level in reversed(levels):
         result.append(level._replace(**{operand: stride}))
-        stride *= level.size
+        stride *= level.real_size
     return tuple(reversed(result))
 
 
@@ -93,7 +93,7 @@ def exchanged(work: Work) -> Work:
 
 def loop_over(levels: Levels, steps: Steps) -> Steps:
     for level in reversed(levels):
-        steps = repeat(steps, level.strides, 0, level.size)
+        steps = repeat(steps, level.strides, 0, level.real_size)
     return steps
 
 
@@ -111,7 +111,7 @@ def cut(work: Work, field: int, limit: int, body: Body, unit: int = 1, last: Bod
     most = max(limit // total(inner) // grain, 1) * grain
     block = round_up(-(-outer.size // -(-outer.size // most)), grain)
     if outer.open_size is not None:
-        return _cut_open(work, field, block, body)
+        return _cut_open(work, field, block, lambda part: cut(part, field, limit, body, unit))
     count = -(-outer.size // block)
     adds = field == TERMS and not work.accumulate  # the first block of a sum overwrites C, and the others add to it
     bounds = sorted({0, int(adds), count - 1 if last or outer.size % block else count, count})
@@ -128,10 +128,12 @@ def cut(work: Work, field: int, limit: int, body: Body, unit: int = 1, last: Bod
 
 def _cut_open(work: Work, field: int, block: int, body: Body) -> Steps:
     """Any number of whole blocks, and one more that is never empty. In a sum that one comes first, to overwrite C."""
-    (level,) = work[field]  # type: ignore[misc]
+    levels: Levels = work[field]  # type: ignore[assignment]
+    level, inner = levels[0], levels[1:]
     count = chosen(_whole_blocks, level.open_size, block)
     rest = level.real_size - count * block
-    whole, part = (work.along(field, (level.sized(block, size),)) for size in (None, rest))
+    whole = work.along(field, inner if inner and block == 1 else (level.sized(block), *inner))
+    part = whole if block == 1 else work.along(field, (level.sized(block, rest), *inner))
     if field == TERMS:
         return body(part) + repeat(body(whole._replace(accumulate=True)), level.strides, rest, count, block)
     return repeat(body(whole), level.strides, 0, count, block) + repeat(body(part), level.strides, count * block)
