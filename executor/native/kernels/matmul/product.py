@@ -28,6 +28,8 @@ class Product(NamedTuple):
     epilogue: bool = False
     packed: bool = False  # B is the buffer that plan_packing's routine wrote
     capacities: tuple[tuple[int, int], ...] = ()  # each size that is an extent, and the most that it can be
+    narrow: bool = False  # which is in bfloat16
+    sums_as_packed: bool = False  # B is not packed, but a product of few rows is to give the bits that it would then
 
 
 class Routine(NamedTuple):
