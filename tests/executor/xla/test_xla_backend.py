@@ -56,6 +56,15 @@ def test_gradients_match_the_reference(name, dtype):
         assert_allclose(got, expected, rtol=0, atol=100 * np.finfo(dtype).eps * np.abs(expected).max(initial=1))
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_products_ask_for_full_precision_unless_the_executor_allows_less(precision):
+    with sg.program_guard(main := sg.Program()):
+        x = sg.data("x", [8, 8])
+        y = x @ x
+    _, _, plan = sg.Executor("xla", matmul_precision=precision).prepare(main, {x: np.eye(8)}, [y], None)
+    assert ("highest" in plan.runner.compiled.as_text()) == (precision == "float32")
+
+
 def test_convolution_and_attention_stay_whole():
     with sg.program_guard(program := sg.Program()):
         x, w = sg.data("x", [1, 2, 4, 4]), sg.data("w", [2, 2, 3, 3])
