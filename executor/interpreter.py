@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph.errors import Error
 from staticgraph.executor.limits import max_bytes, out_of_memory
 from staticgraph.ir.graph import Block, Op, Origin, Variable
+from staticgraph.ir.value import size_in_bytes
 from staticgraph.ops.control_ops import CapacityExceeded, present, scan_parts
 from staticgraph.ops.expansion import body_of
 from staticgraph.ops.registry import Kind
@@ -27,7 +28,7 @@ def check_sizes(step: Step, limit: int) -> None:
     results = set(step.results)
     for op in (op for block in step.block.walk() for op in reversed(block.ops)):
         for output in op.outputs:
-            size = output.size * output.dtype.itemsize
+            size = size_in_bytes(output)
             if size > limit and (op.definition.kind is not Kind.VIEW or output in results):
                 raise out_of_memory(size, op.origin)
 
@@ -121,7 +122,7 @@ def compute(op: Op, operands: Sequence[np.ndarray | None]) -> list[np.ndarray]:
     except Error as error:
         raise located(error, op.origin) from None
     except MemoryError:
-        raise out_of_memory(max(y.size * y.dtype.itemsize for y in op.outputs), op.origin) from None
+        raise out_of_memory(max(size_in_bytes(y) for y in op.outputs), op.origin) from None
     return [np.asarray(result) for result in definition.listed(results)]
 
 

@@ -20,6 +20,7 @@ from staticgraph.ir.dims import Atom
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.program import Program
 from staticgraph.ir.seeds import Seeds, chosen_seed
+from staticgraph.ir.value import size_in_bytes
 from staticgraph.passes.lower.step import SEED_FEED, Step
 
 
@@ -37,8 +38,7 @@ def _new_array(slot: Variable, contents: np.ndarray | None) -> np.ndarray:
         array = aligned_empty(slot.shape, slot.dtype)
     except MemoryError:
         raise OutOfMemoryError(
-            f"the {slot.kind} {slot.name!r} needs {slot.size * slot.dtype.itemsize} bytes, "
-            "which is more than is available"
+            f"the {slot.kind} {slot.name!r} needs {size_in_bytes(slot)} bytes, which is more than is available"
         ) from None
     if contents is not None:
         array[...] = contents

@@ -20,6 +20,7 @@ from staticgraph.executor.profiling import Site, Timing
 from staticgraph.executor.xla.failures import Failures
 from staticgraph.executor.xla.translate import Translator, check_translated
 from staticgraph.ir.graph import Op
+from staticgraph.ir.value import size_in_bytes
 from staticgraph.ops.control_ops import block_flops
 from staticgraph.passes.lower.step import Step
 
@@ -123,7 +124,7 @@ class XlaRunner:
         return [op for block in self.step.block.walk() for op in block.ops]
 
     def _out_of_memory(self, total: int | None = None) -> OutOfMemoryError:
-        sizes = [(y.size * y.dtype.itemsize, op.origin) for op in self._ops() for y in op.outputs]
+        sizes = [(size_in_bytes(y), op.origin) for op in self._ops() for y in op.outputs]
         size, origin = max(sizes, key=lambda pair: pair[0], default=(0, None))
         return out_of_memory(size, origin, total)
 

@@ -19,7 +19,7 @@ _NARROWEST = 16  # the widest value of a run is at most about this many times th
 _BY_IMAGE = {0, None, SUMMED}
 
 
-def size_in_bytes(value: Variable) -> int:
+def typical_bytes(value: Variable) -> int:
     return typical(value.size) * value.dtype.itemsize
 
 
@@ -92,8 +92,8 @@ class Run:
         if op.definition is not SUM and op.definition.kind is not Kind.POINTWISE:
             (y,) = op.outputs
             moved, weights = (cut, [y]) if is_summed else ([*cut, y], whole)
-            is_light = sum(map(size_in_bytes, weights)) <= _MAX_WEIGHT_BYTES
-            is_light &= typical(flops(op)) <= _MAX_FLOPS_PER_BYTE * sum(map(size_in_bytes, moved))
+            is_light = sum(map(typical_bytes, weights)) <= _MAX_WEIGHT_BYTES
+            is_light &= typical(flops(op)) <= _MAX_FLOPS_PER_BYTE * sum(map(typical_bytes, moved))
             if not is_light or len(self.products) == _MAX_PRODUCTS:
                 return False
             self.products.append(op)
@@ -136,7 +136,7 @@ class Run:
 
 def runs_of(ops: Sequence[Op], least_bytes: int) -> Iterator[Run]:
     """Every op is in one of them, in order."""
-    is_large = [any(_NARROWEST * size_in_bytes(x) >= least_bytes for x in [*op.inputs, *op.outputs]) for op in ops]
+    is_large = [any(_NARROWEST * typical_bytes(x) >= least_bytes for x in [*op.inputs, *op.outputs]) for op in ops]
 
     def longest(start: int, stop: int) -> Run:
         run = Run()

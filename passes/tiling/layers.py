@@ -22,7 +22,7 @@ from staticgraph.ops.reductions import SUM
 from staticgraph.ops.registry import Kind
 from staticgraph.ops.views import TRANSPOSE, slice_axis, with_shape
 from staticgraph.passes.lower.step import Step
-from staticgraph.passes.tiling.layer_runs import Run, is_convolution, runs_of, size_in_bytes, source
+from staticgraph.passes.tiling.layer_runs import Run, is_convolution, runs_of, source, typical_bytes
 from staticgraph.passes.tiling.shares import MAX_SPARES, partition
 from staticgraph.passes.tiling.tiles import TILES
 
@@ -69,11 +69,11 @@ def _tile_size(run: Run, threads: int, least_bytes: int) -> int:
         return 0
     if any(isinstance(x.size, Extent) for x in run.matrices()):  # one plan for all sizes is worth more
         return 0
-    widest = max((x for x in run.matrices() if x.dtype is run.products[0].outputs[0].dtype), key=size_in_bytes)
-    if size_in_bytes(widest) < least_bytes:
+    widest = max((x for x in run.matrices() if x.dtype is run.products[0].outputs[0].dtype), key=typical_bytes)
+    if typical_bytes(widest) < least_bytes:
         return 0
     units, rows = _units(run), widest.size // widest.shape[-1]
-    wanted = max(threads, min(size_in_bytes(widest) // min(_TILE_BYTES, least_bytes), rows // _MIN_TILE_ROWS))
+    wanted = max(threads, min(typical_bytes(widest) // min(_TILE_BYTES, least_bytes), rows // _MIN_TILE_ROWS))
     best = max(1, units // wanted)
 
     def imbalance(size: int) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from staticgraph.ir.value import size_in_bytes
 from staticgraph.ops.collective import ALL_REDUCE
 from staticgraph.ops.views import concat, slice_axis, with_shape
 
@@ -14,7 +15,7 @@ def plan_buckets(values: Sequence[Any], max_bytes: int) -> list[list[int]]:
     buckets: list[list[int]] = []
     filling: dict[Any, tuple[list[int], int]] = {}
     for position, value in enumerate(values):
-        size = value.size * value.dtype.itemsize
+        size = size_in_bytes(value)
         if size >= max_bytes:
             buckets.append([position])
             continue

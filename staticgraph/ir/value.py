@@ -435,6 +435,10 @@ Refs: TypeAlias = Value | str | Iterable[Value | str]
 _COMPARABLE = (Value, int, float, list, tuple, np.ndarray, np.number, np.bool_, Dim, RealDim)
 
 
+def size_in_bytes(value: Value) -> int:
+    return value.size * value.dtype.itemsize
+
+
 def _logical(function: Callable[..., Value], *operands: ValueLike) -> Value:
     for operand in operands:
         if not is_bool(operand.dtype if isinstance(operand, Value) else np.asarray(operand).dtype):

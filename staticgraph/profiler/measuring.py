@@ -12,7 +12,7 @@ import numpy as np
 from staticgraph.errors import InvalidTypeError, InvalidValueError
 from staticgraph.executor import Executor, Scope
 from staticgraph.ir.program import Program
-from staticgraph.ir.value import Refs
+from staticgraph.ir.value import Refs, size_in_bytes
 from staticgraph.passes.rewriter.rebuild import check_program
 from staticgraph.profiler.report import KernelTime, Profile
 
@@ -79,7 +79,7 @@ def profile(
         kernels=kernels,
         seconds=seconds,
         arena_bytes=runner.arena_bytes,
-        state_bytes=sum(slot.size * slot.dtype.itemsize for slot in plan.step.slots),
+        state_bytes=sum(map(size_in_bytes, plan.step.slots)),
         compile_seconds=dict(plan.compile_seconds),
         _program=program.clone(),
         _sites=runner.kernels,

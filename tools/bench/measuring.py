@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 Figures = dict[str, Any]
-_LEAST_TIMED, _MOST_TIMED = 3, 3000
+_MIN_TIMED, _MAX_TIMED = 3, 3000
 
 
 def peak_megabytes() -> float:
@@ -32,7 +32,7 @@ def time_steps(step: Callable[[], float], started: float, seconds: float, untime
     first = time.perf_counter() - started
     losses += [step() for _ in range(untimed - 1)]
     stamps = [time.perf_counter()]
-    while len(stamps) <= _LEAST_TIMED or (stamps[-1] - stamps[0] < seconds and len(stamps) <= _MOST_TIMED):
+    while len(stamps) <= _MIN_TIMED or (stamps[-1] - stamps[0] < seconds and len(stamps) <= _MAX_TIMED):
         losses.append(step())
         stamps.append(time.perf_counter())
     return {"ms": 1e3 * float(np.median(np.diff(stamps))), "first": first, "mb": peak_megabytes(), "losses": losses[:5]}

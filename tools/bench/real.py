@@ -15,7 +15,8 @@ import time
 from tools.bench.measuring import Figures, check_losses, in_new_process, medians, time_steps
 
 NAMES = ("resnet18", "mobilenet", "unet", "bert", "lora", "long")
-OURS, PEER = SIDES = ("staticgraph", "PyTorch")
+OURS = "staticgraph"
+SIDES = (OURS, "PyTorch")
 
 
 def measure(side: str, name: str, options: argparse.Namespace) -> Figures:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _PAGE = 4096
 _UNITS = 256  # about how many a buffer of an open size is measured in
-_LEAST_ODD_UNITS = 32
+_MIN_ODD_UNITS = 32
 
 
 def padded(size: int) -> int:
@@ -32,7 +32,7 @@ def _measure(size: int) -> tuple[int, int]:
     factor = common_factor(size)
     count = size // factor
     grain = 1 << (typical(count) // _UNITS).bit_length()
-    units = chosen(_units, count, grain) if typical(count) >= _LEAST_ODD_UNITS else count
+    units = chosen(_units, count, grain) if typical(count) >= _MIN_ODD_UNITS else count
     each = -(-factor * grain // ALIGNMENT) * ALIGNMENT
     return units, each | ALIGNMENT if each >= _PAGE // 4 else each
 

@@ -17,6 +17,7 @@ from staticgraph.ir.dataflow import use_counts
 from staticgraph.ir.dtypes import bool_, int64
 from staticgraph.ir.extents import chosen, typical
 from staticgraph.ir.graph import Block, Op, Variable
+from staticgraph.ir.value import size_in_bytes
 from staticgraph.ops.control_ops import SCAN, scan_parts
 from staticgraph.passes.optimize.in_place import earlier_version
 from staticgraph.passes.rewriter.rules import made_by
@@ -90,7 +91,7 @@ class _Builder:
         return View(node, row)
 
     def row_of_output(self, inner: Region, y: Variable, whole: Buffer, pointers: list[Moving]) -> Buffer:
-        size = y.size * y.dtype.itemsize
+        size = size_in_bytes(y)
         pointers.append(Moving(inner.pointer(size), whole, size))
         return pointers[-1].pointer
 

@@ -21,7 +21,7 @@ from staticgraph.ir.value import Spec
 from staticgraph.passes.tuning import Tuning
 
 _BLOCK_VECTORS = 8
-_LEAST_LENGTH = 1024  # which is longer than a block of any type
+_MIN_LENGTH = 1024  # which is longer than a block of any type
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _pays(operands: Sequence[Spec | None], attrs: Mapping[str, Any], tuning: Tun
     if x is None or category_of(x.dtype) not in REAL:
         return False
     length = _row_length(x.shape, attrs["axis"])
-    return length >= _LEAST_LENGTH and (length < tuning.min_chunked_size or math.prod(x.shape) > length)
+    return length >= _MIN_LENGTH and (length < tuning.min_chunked_size or math.prod(x.shape) > length)
 
 
 def _translate(largest: bool, region: Region, op: Op, operands: list[View]) -> View:

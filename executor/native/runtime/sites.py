@@ -18,7 +18,7 @@ from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.profiling import Site
 from staticgraph.ir.extents import Sizes
 from staticgraph.ir.graph import Op, Variable
-from staticgraph.ir.value import Spec
+from staticgraph.ir.value import Spec, size_in_bytes
 from staticgraph.ops.collective import Collective
 from staticgraph.ops.control_ops import CapacityExceeded
 from staticgraph.ops.registry import Kind
@@ -103,5 +103,5 @@ def _array(variable: Variable, registers: int, address: Address | None) -> np.nd
     if address is None or variable.size == 0:
         return np.empty(variable.shape, variable.dtype)
     start = ctypes.c_int64.from_address(registers + 8 * address[0]).value + address[1]
-    memory = (ctypes.c_char * (variable.size * variable.dtype.itemsize)).from_address(start)
+    memory = (ctypes.c_char * size_in_bytes(variable)).from_address(start)
     return np.frombuffer(memoryview(memory), variable.dtype).reshape(variable.shape)

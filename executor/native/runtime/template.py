@@ -25,7 +25,8 @@ from staticgraph.executor.native.runtime.assembler import Assembler
 from staticgraph.executor.native.runtime.workers import POOL
 from staticgraph.executor.native.target import Target
 from staticgraph.ir.extents import typical
-from staticgraph.ir.graph import Origin, Variable
+from staticgraph.ir.graph import Origin
+from staticgraph.ir.value import size_in_bytes
 from staticgraph.passes import pipeline
 from staticgraph.passes.lower.step import Step
 from staticgraph.passes.tuning import Tuning
@@ -43,26 +44,22 @@ def _timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
     seconds["machine code"] = seconds.pop("machine code", 0) + loading
 
 
-def _bytes(variable: Variable) -> int:
-    return variable.size * variable.dtype.itemsize
-
-
 def _check_sizes(step: Step) -> None:
     limit = max_bytes()
     for variable in step.results:
-        if _bytes(variable) > limit:
-            raise out_of_memory(_bytes(variable), variable.op and variable.op.origin)
+        if size_in_bytes(variable) > limit:
+            raise out_of_memory(size_in_bytes(variable), variable.op and variable.op.origin)
     for op in (op for block in step.block.walk() for op in block.ops):
         for output in op.outputs:
             if output.size > _MAX_ELEMENTS:
-                raise out_of_memory(_bytes(output), op.origin)
+                raise out_of_memory(size_in_bytes(output), op.origin)
 
 
 def _compile(step: Step, target: Target, threads: int, tuning: Tuning) -> Region:
     """The first free registers hold the feeds, the slots and the fetches, in that order."""
     region = Region(Compilation(target, tuning, RULES, itertools.count(ins.FIRST_FREE_REGISTER)), threads)
-    inputs = {variable: region.pointer(_bytes(variable)) for variable in [*step.feeds, *step.slots]}
-    outputs = [region.pointer(_bytes(variable)) for variable in step.fetches]
+    inputs = {variable: region.pointer(size_in_bytes(variable)) for variable in [*step.feeds, *step.slots]}
+    outputs = [region.pointer(size_in_bytes(variable)) for variable in step.fetches]
     views = {
         v: region.input(buffer, v.dtype).whole if v.size else region.literal(0, v.dtype, 0)
         for v, buffer in inputs.items()
@@ -105,7 +102,10 @@ class Template:
 
     def _assemble(self, step: Step, region: Region) -> None:
         self.target, self.largest = region.target._replace(is_sanitized=False), _largest(region)
-        self.frame_bytes, self.total_bytes = region.frame.size, region.frame.size + sum(map(_bytes, step.fetches))
+        self.frame_bytes, self.total_bytes = (
+            region.frame.size,
+            region.frame.size + sum(map(size_in_bytes, step.fetches)),
+        )
         if self.total_bytes > max_bytes():
             raise out_of_memory(*self.largest, self.total_bytes)
         frame_register = region.frame.register = next(region.registers)

@@ -14,7 +14,7 @@ from staticgraph.autodiff.calls import has_users_rule
 from staticgraph.ir.dims import Size
 from staticgraph.ir.dtypes import is_differentiable
 from staticgraph.ir.graph import Block, Op, Variable
-from staticgraph.ir.value import Value
+from staticgraph.ir.value import Value, size_in_bytes
 from staticgraph.ops.control_ops import INDEX, apply_scan, record_cond, trace_scan_body
 from staticgraph.ops.creation import IOTA
 from staticgraph.ops.elementwise import STOP_GRADIENT
@@ -122,7 +122,7 @@ class RowFunction:
         batched = batched_values(self.block, [i < count for i in range(len(self.block.inputs))])
         inner = [y for block in list(self.block.walk())[1:] for op in block.ops for y in op.outputs]
         stored = [y for y in (*batched, *inner) if y.op is not None and y.op.definition.kind is not Kind.VIEW]
-        return sum(y.size * y.dtype.itemsize for y in stored)
+        return sum(map(size_in_bytes, stored))
 
     def __call__(self, size: Size, arguments: Sequence[Rows]) -> list[Rows]:
         batches = [Batched(IOTA(size=size), 0), *filter(is_batched, arguments)]

@@ -26,12 +26,12 @@ _BYTES_AHEAD = 1024
 _LAST = 11  # among the arguments: the output, or the epilogue and then its own
 _BLOCK = 4  # pixels
 _MAX_STRIDE, _MAX_WIDTH = 4, 32
-_LEAST_CHANNEL_UNIT = 4
+_MIN_CHANNEL_UNIT = 4
 _MAX_BLOCKS_SUMMED = 1024  # in one running sum
 
 
 def applies(g: Geometry) -> bool:
-    is_depthwise = g.inputs == g.outputs == g.groups and g.groups % _LEAST_CHANNEL_UNIT == 0
+    is_depthwise = g.inputs == g.outputs == g.groups and g.groups % _MIN_CHANNEL_UNIT == 0
     return is_depthwise and g.stride[1] <= _MAX_STRIDE and g.kernel[1] <= _MAX_WIDTH
 
 

@@ -14,7 +14,7 @@ from staticgraph.executor.native.graph.kernel import Call, NativeKernel, Use
 from staticgraph.executor.native.kernels.convolution.geometry import Geometry, channel_lanes
 from staticgraph.executor.native.target import Target
 
-_LEAST_CHANNEL_UNIT = 4
+_MIN_CHANNEL_UNIT = 4
 _MAX_UNROLLED = 16  # taps of a row
 _BAND = 16  # rows of the input in a task of the gradient, in strides
 
@@ -22,7 +22,7 @@ _BAND = 16  # rows of the input in a task of the gradient, in strides
 def pays(g: Geometry) -> bool:
     """Windows that lie side by side are only a view, which loop kernels read as fast and can fuse with."""
     overlaps = g.kernel != g.stride or g.dilation != (1, 1) or g.padding != (0, 0)
-    return overlaps and g.inputs % _LEAST_CHANNEL_UNIT == 0 and g.kernel[1] <= _MAX_UNROLLED
+    return overlaps and g.inputs % _MIN_CHANNEL_UNIT == 0 and g.kernel[1] <= _MAX_UNROLLED
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from staticgraph.executor.native.kernels.convolution.geometry import Geometry
 from staticgraph.executor.native.kernels.matmul.kernel import Matmul
 from staticgraph.executor.native.kernels.matmul.product import Product
 
-_LEAST_DEPTH = 64  # of a product that repays loading and storing its part of the result
+_MIN_DEPTH = 64  # of a product that repays loading and storing its part of the result
 
 
 def pays(g: Geometry) -> bool:
     """Where the stride does not divide the kernel, the op's body fills the kernel up with zeros and multiplies them."""
     is_wasteful = any(step < taps and taps % step for taps, step in zip(g.kernel, g.stride))
-    return is_wasteful and g.groups == 1 and g.outputs >= _LEAST_DEPTH and g.inputs >= _LEAST_DEPTH // 4
+    return is_wasteful and g.groups == 1 and g.outputs >= _MIN_DEPTH and g.inputs >= _MIN_DEPTH // 4
 
 
 @dataclass(frozen=True)

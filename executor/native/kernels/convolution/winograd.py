@@ -34,8 +34,8 @@ _ITEM = 4
 _CHANNEL_UNIT = 8  # so that no vector needs a mask
 _FILTER = TAPS * _ITEM
 _BLOCK_BYTES = 200 << 10  # of the blocks in scratch together, if that leaves enough tiles to a block
-_LEAST_TILES, _MOST_TILES = 24, 128  # in a block, which all meet a panel of filters while it is in the nearest cache
-_LEAST_TILES_SUMMED = 64  # in a block, which are added up before the running sums are touched
+_MIN_TILES, _MAX_TILES = 24, 128  # in a block, which all meet a panel of filters while it is in the nearest cache
+_MIN_TILES_SUMMED = 64  # in a block, which are added up before the running sums are touched
 _WIDEST_BLOCK = 64  # in channels
 # Costs, in multiply-adds of a product.
 _TILE_COST = 450  # of transforming one channel of a tile
@@ -160,10 +160,10 @@ class Convolution(_Winograd):
         height = tallest_tile(self.target, 2)
         if self.keeps_filters:
             width = _divisor(outputs, panel, _WIDEST_BLOCK)
-            most = max(_BLOCK_BYTES // (PLANES * _ITEM * (inputs + width)) // height, _LEAST_TILES // height) * height
+            most = max(_BLOCK_BYTES // (PLANES * _ITEM * (inputs + width)) // height, _MIN_TILES // height) * height
             tiles = min(most, round_up(self.block_of_tiles(most, self.threads), height))
         else:
-            width, tiles = panel, self.block_of_tiles(_MOST_TILES)
+            width, tiles = panel, self.block_of_tiles(_MAX_TILES)
         return _Planes(tiles, inputs), _Planes(inputs, width), _Planes(tiles, width)
 
     @property
@@ -246,7 +246,7 @@ class WeightGradient(_Winograd):
         """A block of transformed cotangents, one of patches, and their product."""
         inputs, outputs = self.source.channels, self.result.channels
         if self.keeps_sums:
-            most = max(_BLOCK_BYTES // (PLANES * _ITEM * (inputs + outputs)), _LEAST_TILES_SUMMED)
+            most = max(_BLOCK_BYTES // (PLANES * _ITEM * (inputs + outputs)), _MIN_TILES_SUMMED)
             tiles = self.block_of_tiles(most, self.parts)
         else:
             tiles, inputs = self.tiles, self.block_of_inputs

@@ -22,13 +22,13 @@ from staticgraph.ops.gathering import RequirementError, index_error
 from staticgraph.passes.lower.step import sized_op
 from staticgraph.passes.tiling.shares import stretched
 
-_LEAST_PREFETCHED = 1 << 13  # elements
+_MIN_PREFETCHED = 1 << 13  # elements
 
 
 def _vectorized(loop: Loop, region: Region) -> Vectorized:
     kernel = spread(loop.kernel, region.threads, region.tuning.min_chunked_size)
     found = vectorize(kernel, region.target, region.tuning.min_blocked_size)
-    prefetches = region.threads > 1 and typical(math.prod(found.sizes)) >= _LEAST_PREFETCHED
+    prefetches = region.threads > 1 and typical(math.prod(found.sizes)) >= _MIN_PREFETCHED
     return found._replace(kernel=found.kernel._replace(prefetches=prefetches))
 
 

@@ -9,13 +9,13 @@ from staticgraph.executor.native.graph.loop_ir import Kernel, Word
 
 MAX_UNROLLED_STEPS = 4
 COSTLY = 10  # vector instructions, from which a value is kept for a later pass over its row
-_MOST_ARGUMENTS = 64  # beyond which the words might not fit a call
-_LEAST_RAGGED = 256  # a row's masked tail is cheaper when its mask is known
+_MAX_ARGUMENTS = 64  # beyond which the words might not fit a call
+_MIN_RAGGED = 256  # a row's masked tail is cheaper when its mask is known
 
 
 def opened(kernel: Kernel, known: tuple[int, ...]) -> tuple[Kernel, tuple[int, ...]]:
     """The kernel, and the values of its words. It has some already, whose values are `known`."""
-    if len(kernel.stores) + sum(value.argument >= 0 for value in kernel.values) > _MOST_ARGUMENTS:
+    if len(kernel.stores) + sum(value.argument >= 0 for value in kernel.values) > _MAX_ARGUMENTS:
         return kernel, known
     words: dict[int, Word] = {}
 
@@ -26,7 +26,7 @@ def opened(kernel: Kernel, known: tuple[int, ...]) -> tuple[Kernel, tuple[int, .
         step = kernel.lanes if loop == kernel.axis else 1
         least = step * (MAX_UNROLLED_STEPS if loop >= min(kernel.outer, len(kernel.sizes) - 1) else 1)
         if loop == kernel.axis and kernel.is_ragged:
-            least = max(least, _LEAST_RAGGED)
+            least = max(least, _MIN_RAGGED)
         if type(size) is not int or size <= least:
             return size
         return 0 if loop == len(kernel.sizes) - 1 else word(size)

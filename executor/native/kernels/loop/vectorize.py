@@ -22,7 +22,7 @@ _SHORT_ROW = 256
 _MAX_FLOAT32_TERMS = 256  # in one running sum
 _ALWAYS_MASKED_SIZE = 1024  # up to which one masked kernel serves every size, where masks are cheap
 _GATHER_COST, _SCATTER_COST = 0.8, 2  # per lane
-_LEAST_ACROSS = 8
+_MIN_ACROSS = 8
 _MAX_TRANSPOSED = 8  # arrays; transposing takes long code
 
 
@@ -97,7 +97,7 @@ def _crosswise_loop(kernel: Kernel, axis: int) -> list[int]:
         loop
         for loop, size in enumerate(kernel.sizes)
         for access, dtype in accesses
-        if size >= _LEAST_ACROSS and is_crosswise(access, dtype, loop, axis)
+        if size >= _MIN_ACROSS and is_crosswise(access, dtype, loop, axis)
     )
     return [loop for loop, count in counts.most_common(1) if count <= _MAX_TRANSPOSED]
 

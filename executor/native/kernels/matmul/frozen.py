@@ -90,12 +90,9 @@ def _panels(node: Node, region: Region) -> Panels | None:
     for size, _, b_stride in reversed(product.k):
         stride = stride * size if b_stride == stride else 0
     is_dense = stride > 0 and (is_transposed or column == 1) and not any(level[2] for level in product.batch)
-    if (
-        not is_dense
-        or product.k[-1][1] != 1
-        or product.m[1] == 1
-        or columns <= panel_width(region.target, product.dtype, columns)
-    ):
+    if not is_dense or product.k[-1][1] != 1 or product.m[1] == 1:
+        return None
+    if columns <= panel_width(region.target, product.dtype, columns):
         return None
     rows = math.prod(level[0] for level in (*product.batch, product.m))
     is_exact = not is_worth_narrowing(product, tuning)

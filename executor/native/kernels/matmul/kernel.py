@@ -26,7 +26,7 @@ from staticgraph.passes.tuning import MatmulTuning
 
 _REPEATS_WORTH_PACKING = 4  # for an operand that could be read in place
 _SIZE_WORTH_COPYING = 256
-_MOST_ROWS_OF_A_NARROW_B = 16
+_MAX_ROWS_OF_A_NARROW_B = 16
 
 _planned = functools.lru_cache(256)(plan_product)  # layers repeat
 
@@ -123,7 +123,7 @@ def is_worth_narrowing(product: Product, tuning: MatmulTuning) -> bool:
         return False
     rows = math.prod(level[0] for level in (*product.batch, product.m))
     b_bytes = 4 * product.n[0] * math.prod(level[0] for level in product.k)
-    return typical(rows) <= _MOST_ROWS_OF_A_NARROW_B and typical(b_bytes) >= tuning.min_frozen_bytes
+    return typical(rows) <= _MAX_ROWS_OF_A_NARROW_B and typical(b_bytes) >= tuning.min_frozen_bytes
 
 
 def _is_plain(view: View, rows: int, columns: int) -> bool:

@@ -10,7 +10,7 @@ import operator
 from staticgraph.executor.native.kernels.matmul.product import Product
 from staticgraph.ir.extents import Extent, chosen, common_factor, replace_extents
 
-_LEAST_SIZE = 9  # smaller ones are few, and each is planned by itself
+_MIN_SIZE = 9  # smaller ones are few, and each is planned by itself
 
 
 def open_sizes(product: Product) -> list[int]:
@@ -20,7 +20,7 @@ def open_sizes(product: Product) -> list[int]:
 def capacity(size: int) -> int:
     """The next of 12, 16, 24, 32, 48 and so on; 0 for a size that is too small to have a range."""
     power = 1 << (size - 1).bit_length()
-    return 0 if size < _LEAST_SIZE else power * 3 // 4 if size <= power * 3 // 4 else power
+    return 0 if size < _MIN_SIZE else power * 3 // 4 if size <= power * 3 // 4 else power
 
 
 def bounded(product: Product, capacities: tuple[int, ...]) -> Product:

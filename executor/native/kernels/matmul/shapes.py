@@ -15,17 +15,17 @@ from staticgraph.executor.native.target import Target
 from staticgraph.ir.extents import chosen
 from staticgraph.passes.tuning import MatmulTuning
 
-_MOST_ROWS = 12  # each row's offset in A takes a general register
+_MAX_ROWS = 12  # each row's offset in A takes a general register
 # Costs are in vector multiply-adds.
 _PACKING_COST = 7  # of transposing one vector of B through memory
 _STORING_COST = 2  # of one piece of a swapped tile
-_LEAST_GAIN = 1.1  # where swapping spares no packing, since it reads A in a worse order
+_MIN_GAIN = 1.1  # where swapping spares no packing, since it reads A in a worse order
 
 
 def tallest_tile(target: Target, vectors: int) -> int:
     """The most rows whose sums fit in registers beside one row of B and one element of A."""
     spare = target.vector_registers - vectors - (1 if target.has_fma else 2)
-    rows = min(spare // vectors, _MOST_ROWS)
+    rows = min(spare // vectors, _MAX_ROWS)
     return 8 if rows == 9 else rows  # eight divides more sizes, so it needs fewer kernels
 
 
@@ -98,7 +98,7 @@ def is_worth_swapping(work: Work, target: Target, itemsize: int, tuning: MatmulT
     if column.b != itemsize:
         plain += across * _PACKING_COST / total(work.rows[:-1])
     else:
-        plain /= _LEAST_GAIN
+        plain /= _MIN_GAIN
     vectors, cost = swapped_panel(target, -(-row.size // lanes), column.size)
     heights = swapped_heights(column.size, tallest_tile(target, vectors))
     pieces = sum(count * len(row_pieces(height, target, itemsize)) for height, count in heights)

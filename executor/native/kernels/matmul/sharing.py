@@ -10,7 +10,7 @@ from staticgraph.executor.native.kernels.matmul.steps import Steps, repeat
 from staticgraph.executor.native.kernels.matmul.work import Axis, Body, Work, total
 from staticgraph.passes.tuning import MatmulTuning
 
-_LEAST_SPARE = 4  # in least shares, of a piece that is set aside for work stealing
+_MIN_SPARE = 4  # in least shares, of a piece that is set aside for work stealing
 _FETCH_COST = 8  # of bringing one vector of an operand to a core, in multiply-adds
 
 Box = tuple[range, ...]  # along batch, rows and columns
@@ -96,7 +96,7 @@ class _Grid:
 
     def pieces(self, box: Box) -> list[Box]:
         """About three quarters of the box and then two eighths, as far as such cuts are cheap."""
-        pieces, least = [box], _LEAST_SPARE * self.tuning.min_share
+        pieces, least = [box], _MIN_SPARE * self.tuning.min_share
         allowance = self.tuning.max_cutting_cost * self.cost(box)
         for part in (4, 2):
             choices = [
