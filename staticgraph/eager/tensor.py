@@ -23,7 +23,7 @@ from staticgraph.ir.value import DTypeLike, Value, ValueLike
 from staticgraph.ops.apply import public
 from staticgraph.ops.elementwise import STOP_GRADIENT
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_value, constant, to_array
+from staticgraph.ops.operands import as_part_of, as_value, constant, to_array
 
 _CANONICAL = {dtype: dtype for dtype in DTYPES}
 _name_counts: dict[str, Any] = collections.defaultdict(itertools.count)
@@ -328,7 +328,7 @@ def _rebuild(array: np.ndarray, kind: str, name: str | None, stop_gradient: bool
 
 def with_item(x: Any, index: Any, value: Any) -> Any:
     """What `x` is after `x[index] = value`."""
-    value = as_value(value, x.dtype)
+    value = as_part_of(x, value)
     if isinstance(index, Value | np.ndarray) and is_bool(index.dtype) and not value.shape:
         expect(index.shape == x.shape[: index.ndim], f"a mask for {x.spec}", format_shape(index.shape))
         return ops.where(index.reshape(index.shape + (1,) * (x.ndim - index.ndim)), value, x)
@@ -355,4 +355,6 @@ def to_tensor(data: Any, dtype: DTypeLike | None = None, stop_gradient: bool = T
     leaf.is_given = dtype is not None or hasattr(data, "dtype")
     if not stop_gradient:
         leaf.stop_gradient = False
+        if context.tracer is not None:
+            context.tracer.flagged.add(leaf)
     return leaf

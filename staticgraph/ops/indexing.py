@@ -20,7 +20,7 @@ from staticgraph.ops.creation import IOTA, iota_along, zeros_like
 from staticgraph.ops.elementwise import stop_gradient, where
 from staticgraph.ops.gathering import CHECK_INDEX, GATHER, SCATTER, gather_axis, index_error
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_axis, as_int, as_value, check_axes, check_dtypes
+from staticgraph.ops.operands import as_axis, as_int, as_part_of, as_value, check_axes, check_dtypes
 from staticgraph.ops.products import as_rows
 from staticgraph.ops.registry import composite, per_input
 from staticgraph.ops.sparse import SPARSE_ROWS
@@ -251,7 +251,7 @@ def index_put(x: ValueLike, indices: Any, value: ValueLike, accumulate: bool = F
     >>> counts = sg.index_put(sg.zeros([10]), (labels,), 1.0, accumulate=True)
     """
     x = as_value(x)
-    value = as_value(value, x.dtype)
+    value = as_part_of(x, value)
     if isinstance(indices, list) and indices and all(getattr(item, "ndim", 0) for item in indices):
         indices = tuple(indices)
     mask = indices[0] if isinstance(indices, tuple) and len(indices) == 1 else indices

@@ -167,16 +167,23 @@ def given(value: Value, is_given: bool = True) -> Value:
     return value
 
 
+_KEEPING_DIGITS = "call sg.set_default_dtype('float64') first, or sg.cast it if that is meant"
+
+
 def _warn_of_lost_digits(items: Iterable[Any]) -> None:
     """For items that meet in double precision: was one of them computed, or rounded by default, in single?"""
     for item in items:
         if isinstance(item, list | tuple):
             _warn_of_lost_digits(item)
         elif isinstance(item, Value) and item.dtype in (float32, complex64) and not item.is_given:
-            warn(
-                f"a value of {item.dtype}, with 7 good digits, meets one of double precision; call "
-                "sg.set_default_dtype('float64') first, or sg.cast it if that is meant"
-            )
+            warn(f"a value of {item.dtype}, with 7 good digits, meets one of double precision; {_KEEPING_DIGITS}")
+
+
+def as_part_of(whole: Value, item: Any) -> Value:
+    """`item` in the dtype of the value that it is written into."""
+    if isinstance(item, Value) and real_dtype(item.dtype) is float64 and real_dtype(whole.dtype) is float32:
+        warn(f"a value of double precision is written into one of {whole.dtype}; {_KEEPING_DIGITS}")
+    return as_value(item, whole.dtype)
 
 
 @public

@@ -27,6 +27,8 @@ from staticgraph.ops.views import move_axis, sum_to, with_shape
 
 __all__ = ["dot", "linear", "matmul", "outer"]
 
+_LONG_SUM = 4096
+
 
 def _infer_matmul(a: Spec, b: Spec) -> Spec:
     expect(a.ndim >= 2 and b.ndim >= 2, "at least two axes in each operand", a, b)
@@ -45,6 +47,12 @@ def _right_gradient(g: Value, out: Value, a: Value, b: Value) -> Value:
     return sum_to(MATMUL(a.mT, g), b.shape)
 
 
+def _compute_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.shape[-1] > _LONG_SUM:  # NumPy adds a flipped or broadcast operand's terms one by one, and loses digits
+        a, b = (x if min(x.strides[-2:]) > 0 else x.copy() for x in (a, b))
+    return np.matmul(a, b)
+
+
 def _matmul_splits(op: Op) -> Iterator[Split]:
     """By batch, by rows, by columns, and along the sum."""
     (a, b), (output,) = op.operands, op.outputs
@@ -57,7 +65,7 @@ def _matmul_splits(op: Op) -> Iterator[Split]:
 
 
 MATMUL = define(
-    "matmul", Kind.PRODUCT, infer=_infer_matmul, compute=np.matmul,
+    "matmul", Kind.PRODUCT, infer=_infer_matmul, compute=_compute_matmul,
     axes=AxisRule(_matmul_splits, core_ranks=lambda op: (2, 2)),
     linear_in=((0,), (1,)), flops=lambda op: 2 * op.outputs[0].size * op.operands[0].shape[-1], is_costly=True,
     finiteness=PASSES_ON,

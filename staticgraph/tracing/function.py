@@ -121,7 +121,7 @@ class StaticFunction(Guarded, Generic[P, R]):
 
     @without_collection  # a finalizer would pass for the function's own code
     def _trace(self, arguments: Arguments, names: list[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-        tracer, conversion, seedings = Tracer(arguments.tensors), Conversion(), Seeds.epoch
+        tracer, conversion, settings = Tracer(arguments.tensors), Conversion(), _settings()
         try:
             with entering(tracer.program, tracer=tracer, scope="", role="forward"):
                 items = zip([*args, *kwargs.values()], arguments.keys, names)
@@ -129,10 +129,10 @@ class StaticFunction(Guarded, Generic[P, R]):
                 before, given = nests.flatten(values), dict(zip(kwargs, values[len(args) :]))
                 result = conversion.run(lambda: conversion.call_outer(self._function, values[: len(args)], given))
             _check_unchanged(before, nests.flatten(values))
-            if Seeds.epoch != seedings:
-                raise UnsupportedError(
-                    f"to_static: {self._name} calls sg.seed, which later calls would not; seed outside it"
-                )
+            for name, value in _settings().items():
+                if value != settings[name]:
+                    message = f"{self._name} calls sg.{name}, which later calls would not; do that outside it"
+                    raise UnsupportedError(f"to_static: {message}")
             return Traced(self._name, tracer, arguments, result, conversion, self._executor)
         except BaseException:
             remove_traced_values(conversion.reads)
@@ -140,7 +140,7 @@ class StaticFunction(Guarded, Generic[P, R]):
 
     def _add(self, key: Any, arguments: Arguments, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
         names = self._names(len(args), list(kwargs))
-        if self._misses + 1 == _TRACES_BEFORE_WARNING and not self._warned:
+        if self._misses + 1 == _TRACES_BEFORE_WARNING and not self._latest.has_warned_of_tracing:
             self._warn(key, names, arguments)
         traced = self._trace(arguments, names, args, kwargs)
         warn_once(traced.warnings, self._warned)
@@ -215,6 +215,11 @@ class StaticFunction(Guarded, Generic[P, R]):
             traced.outputs[: traced.template.returned],
             Executor(self._executor.backend, traced.copy_of_state()),
         )
+
+
+def _settings() -> dict[str, object]:
+    """The library's own state, by the function that changes it."""
+    return {"seed": Seeds.epoch, "set_default_dtype": get_default_dtype()}
 
 
 def _for_program(result: Any) -> Any:

@@ -59,7 +59,7 @@ class Traced:
         self.name, self.program, self.executor, self.scope = name, tracer.program, executor, Scope()
         outcome = Outcome(conversion.reads, conversion.hook.is_complete, result, tracer.slots)
         self.guards, self.warnings, self.keys = outcome.guards, outcome.warnings, outcome.keys
-        self.reads_train_mode = conversion.reads_train_mode
+        self.reads_train_mode, self.has_warned_of_tracing = conversion.reads_train_mode, outcome.warns_of_tracing
         self.written = [place for place, _ in outcome.writes]
         self.template = Template(result, [value for _, value in outcome.writes], conversion.reads.outer)
         outcome.undo_writes()

@@ -63,6 +63,7 @@ class Tracer:
         self.grads: dict[Variable, Any] = {}
         self.grads_fed: dict[Variable, Any] = {}
         self.outflow: dict[Variable, Any] = {}  # gradients that go on into the eager graph
+        self.flagged: set[Variable] = set()  # whose `stop_gradient` the traced code has set
         self.has_freed_graph = False
         self.inner_gradients: dict[tuple[frozenset[Variable], frozenset[Variable]], Source] = {}  # see `note_gradient`
         self._notes: dict[Variable, Notes] = {}
@@ -103,6 +104,11 @@ class Tracer:
                 "to_static: the stop_gradient of an outer Tensor cannot change once the function has used it; "
                 "set it between calls, or use detach() or no_grad()"
             )
+
+    def stops_gradient(self, variable: Variable) -> bool:
+        """Its eager `stop_gradient`, which also holds where no gradient reaches it. A program's flag does not."""
+        sources = [x for x in _reached([variable]) if (x.op is None or x in self.flagged) and not x.stop_gradient]
+        return variable.stop_gradient or variable.primary not in ReverseWalk(sources).find_path([variable])[1]
 
     def require_top_level(self, what: str) -> None:
         if context.block is not self.program.global_block():

@@ -82,3 +82,15 @@ def test_a_carry_warns_only_if_it_stays_float32():
             assert sg.scan(lambda c, _: (c * x, None), 1.0, length=3)[0].dtype == np.float64
         with pytest.warns(UserWarning, match="set_default_dtype"):
             sg.scan(lambda t, _: (t + 0.1, t * x), 0.0, length=3)
+
+
+def test_writing_a_double_into_float32_warns():
+    doubles, out = sg.to_tensor(np.array([0.1, 0.2])), sg.zeros([2])
+    with pytest.warns(UserWarning, match="set_default_dtype"):
+        out[0] = doubles[0]
+    with warnings.catch_warnings(action="error"):
+        out[0], out[1:] = doubles[0].astype("float32"), np.array([0.2])
+
+
+def test_a_long_product_with_a_broadcast_operand_keeps_its_digits():
+    assert (sg.to_tensor(np.full(10**6, 0.1, "float32")) @ sg.ones([10**6])).item() == pytest.approx(1e5, rel=1e-3)

@@ -1,8 +1,14 @@
 """Uses of a value for which Python calls nothing that a trace could see: its type, its identity, a read from C."""
 
 import cmath
+import collections
 import copy
+import functools
+import hashlib
 import pickle
+import random
+import sys
+import threading
 import types
 import warnings
 import weakref
@@ -191,3 +197,63 @@ def test_complex_arithmetic_is_pythons(number):
     for use in (float, lambda z: z < 1, lambda z: z // 2, lambda z: max(z, 1)):
         with pytest.raises((TypeError, sg.Error)):
             convert(lambda x: x * use(number(x) * 1j), ANY_LENGTH)(vector(1))  # noqa: B023
+
+
+def test_attributes_that_are_kept_in_c_are_watched():
+    error, table, box = ValueError(1), collections.defaultdict(lambda: 1), Box(1)
+    content = functools.partial(getattr, box, "content")
+
+    class Reader:
+        value = property(lambda self: content())
+
+    def function(x):
+        return x * error.args[0] * table.copy()["absent"] * Reader().value
+
+    converted = convert(function)
+    for holder, name, value in [(error, "args", (2,)), (table, "default_factory", lambda: 3), (box, "content", 5)]:
+        converted(vector(1))
+        setattr(holder, name, value)
+        assert converted(vector(1)).item() == function(vector(1)).item()
+
+
+def test_state_that_is_hidden_in_c_warns(tmp_path):
+    lock, digest = threading.Lock(), hashlib.sha256()
+
+    def function(x):
+        log.write("step")
+        digest.update(b"step")
+        with lock:
+            sys.stdout.write("")
+        y = x * lock.locked()
+        return y * random.Random().random() * random.Random(0).random()
+
+    with (tmp_path / "log").open("w") as log:
+        assert sorted(warned_lines(function, vector(1))) == [1, 2, 5, 6]
+
+
+@pytest.mark.parametrize("stops", [True, False])
+def test_stop_gradient_and_absent_attributes_are_eager_modes(stops):
+    def function(x):
+        y, leaf, flagged = x * 2, sg.to_tensor(1.0, stop_gradient=False), x.detach() * 2
+        flagged.stop_gradient = False
+        values = [x, y, y.detach() * 2, y > 0, sg.ones([2]), sg.to_tensor(1.0), leaf * 2, flagged, flagged * 2]
+        return [value.stop_gradient for value in values], getattr(x, "block", None), getattr(len(x), "shape", None)
+
+    x = sg.to_tensor([1.0], "float64", stop_gradient=stops)
+    assert convert(function, ANY_LENGTH)(x) == function(x)
+
+
+def test_a_numbers_type_decides_the_dtype_beside_ints():
+    def function(x):
+        return x.astype("int32") * np.add(len(x), 1), x.astype("int32") * (len(x) + 1)
+
+    assert plain(convert(function, ANY_LENGTH)(vector(1))) == plain(function(vector(1)))
+    assert warned_lines(lambda x: x.astype("int32") * int_or_float(x), vector(1)) == [0]
+
+
+def test_the_default_dtype_cannot_be_left_changed():
+    try:
+        with pytest.raises(sg.Error, match="set_default_dtype"):
+            convert(lambda x: sg.set_default_dtype("float64"))(vector(1))
+    finally:
+        sg.set_default_dtype("float32")

@@ -98,7 +98,7 @@ def test_what_is_harmless_does_not_warn(tmp_path):
 
             with lock:
                 print("tracing", x)
-                log.write("tracing")
+                print("tracing", file=log)
                 logging.getLogger("model").warning("tracing")
             return x * np.random.default_rng(0).normal() * len(unused) * colorsys.ONE_THIRD * next(iter([1]))
 

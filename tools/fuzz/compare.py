@@ -191,7 +191,7 @@ def _watching_fallbacks(counts):
     errors = [call.args[1] for call in logger.info.call_args_list]
     counts["with a size fixed"] += bool(errors)
     for error in errors:
-        if not isinstance(error, NeedsFixedSize):
+        if not isinstance(error, NeedsFixedSize | sg.Error) or "verify: " in str(error):
             raise error
 
 

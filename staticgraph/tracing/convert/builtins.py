@@ -77,6 +77,8 @@ def _by_name(function: Any, use: Use, item: Any, name: Any, *rest: Any) -> Any:
         context.conversion.note_attribute(item, name, use)
     if function is hasattr and kinds.stands_in(item):
         return kinds.ask(item, lambda kind: hasattr(kind, name))
+    if function is getattr and rest and kinds.stands_in(item):
+        return getattr(item, name) if kinds.ask(item, lambda kind: hasattr(kind, name)) else rest[0]
     return function(item, name, *rest)
 
 

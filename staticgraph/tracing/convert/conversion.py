@@ -14,6 +14,7 @@ from staticgraph.eager.tensor import Tensor, augment
 from staticgraph.errors import Error, Source, UnsupportedError, user_source
 from staticgraph.ir import nests
 from staticgraph.ir.context import context, using
+from staticgraph.ir.graph import Variable
 from staticgraph.nn.layer import Layer
 from staticgraph.ops import cond, scan, while_loop
 from staticgraph.ops.state import create_slot
@@ -107,6 +108,8 @@ class Conversion:
     def note_attribute(self, holder: Any, name: str, use: Use) -> None:
         if name == "training" and use is Use.READ and isinstance(holder, Layer) and holder.training:
             self._reads_mode.append(holder)
+        if name == "stop_gradient" and use is Use.WRITE and type(holder) is Variable and context.tracer is not None:
+            context.tracer.flagged.add(holder)
         self.reads.note_attribute(holder, name, use)
 
     @property

@@ -23,6 +23,7 @@ _ARITHMETIC = {
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _FRAME_READERS = frozenset({"locals", "vars", "dir", "eval", "exec"})
 _TALLIES = ("append", "extend", "add")
+_EAGER_ATTRIBUTES = ("__class__", "stop_gradient")
 _UNREPORTED = (ast.Match, ast.Import, ast.ImportFrom, ast.ClassDef)
 
 
@@ -304,8 +305,8 @@ class _Rewriter(ast.NodeTransformer):
                 return node
             touch = _call("touch", node, _delayed(copy.copy(node)), use.value)
             return ast.copy_location(ast.BoolOp(ast.Or(), [touch, node]), node)
-        if isinstance(node, ast.Attribute) and node.attr == "__class__" and isinstance(node.ctx, ast.Load):
-            return _call("class_of", node, self.reported(node.value, Use.PASS))
+        if isinstance(node, ast.Attribute) and node.attr in _EAGER_ATTRIBUTES and isinstance(node.ctx, ast.Load):
+            return _call("eager_attribute", node, self.reported(node.value, Use.PASS), node.attr, use.value)
         if isinstance(node, ast.Attribute):
             is_private = self.owner and node.attr.startswith("__") and not node.attr.endswith("__")
             name = f"_{str(self.owner).lstrip('_')}{node.attr}" if is_private else node.attr

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from staticgraph.eager.tensor import Tensor, with_item
-from staticgraph.errors import InvalidStateError, InvalidTypeError, UnsupportedError
+from staticgraph.errors import InvalidStateError, InvalidTypeError, UnsupportedError, user_source
 from staticgraph.ir.context import context
 from staticgraph.ir.dims import Dim, RealDim
-from staticgraph.ir.dtypes import bool_, int64
+from staticgraph.ir.dtypes import bool_, int64, is_inexact
 from staticgraph.ir.graph import Variable
 from staticgraph.ir.value import Value
 from staticgraph.tracing.convert import flow, kinds, numbers
@@ -61,12 +61,13 @@ def container(item: Any, key: Any, use: int) -> Any:
     return item
 
 
-def class_of(item: Any) -> Any:
-    return (
-        kinds.eager_type(item)
-        if _is_traced(item) and kinds.stands_in(item)
-        else holder(item, "__class__", Use.READ).__class__
-    )
+def eager_attribute(item: Any, name: str, use: int) -> Any:
+    """`item.__class__` or `item.stop_gradient`, which a traced value has with another meaning."""
+    if not _is_traced(item) or not kinds.stands_in(item):
+        return getattr(holder(item, name, use), name)
+    if name == "__class__":
+        return kinds.eager_type(item)
+    return context.tracer.stops_gradient(item) if type(item) is Variable else getattr(item, name)
 
 
 def unreported() -> None:
@@ -190,10 +191,21 @@ def _with_numbers(name: str, a: Any, b: Any) -> Any:
     if numbers.are_numbers(a, b):
         return numbers.operate(_PLAIN_OPERATORS.get(name, name), a, b)
     if type(a) is Variable or type(a) is Tensor:
-        b = numbers.beside(b, a)
+        b = _beside(b, a)
     elif type(b) is Variable or type(b) is Tensor:
-        a = numbers.beside(a, b)
+        a = _beside(a, b)
     return getattr(operator, name)(a, b)
+
+
+def _beside(item: Any, value: Value) -> Any:
+    """Beside a Value of ints, a number's own type decides the result's dtype."""
+    if is_traced_number(item) and not is_inexact(value.dtype):
+        if (possible := kinds.kinds_of(item)) == {np.int64}:
+            return numbers.plain_value(item)
+        if type(item) is RealDim and int in possible:
+            message = "this number is an int on some paths, but the result is a float on all; give it one type"
+            context.conversion.reads.warnings.setdefault(user_source(), message)
+    return numbers.beside(item, value)
 
 
 def set_item(value: Any, target: Any, key: Any, operation: str | None, is_only_indexed: bool) -> Any:

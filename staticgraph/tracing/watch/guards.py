@@ -70,6 +70,7 @@ class Outcome:
         self.writes: list[tuple[Place, Any]] = []
         self.warnings = dict(reads.warnings)
         self._never = reads.unrepeatable if is_complete else "a debugger or profiler kept its code from being watched"
+        self.warns_of_tracing = False  # at every call
         self._guarded: list[Record] = []
         _forget_traced_caches(reads)
         records = [record for record in reads.records.values() if record.use is not Use.NONE]
@@ -117,7 +118,7 @@ class Outcome:
             if not isinstance(place, Position) and (record.is_certain or not is_traced(now)):
                 self._guarded.append(record)
         elif isinstance(place, Position):
-            self._never = f"it advances {place.name!r}"
+            self._never, self.warns_of_tracing = f"it advances {place.name!r}", True
             self.warnings[record.source] = (
                 f"{place.name!r} advances an iterator or a random generator outside the function, which is therefore "
                 "traced at every call; pass the value in as a Tensor, or use staticgraph's random ops"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import gc
 import io
+import random
 import sys
 import types
 from collections.abc import Callable
@@ -34,14 +35,14 @@ _ELSEWHERE = ("concurrent", "multiprocessing", "subprocess", "socket", "sqlite3"
 _OUTSIDE = {
     "the clock": "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time process_time_ns "
     "thread_time localtime gmtime datetime.now datetime.utcnow datetime.today date.today",
-    "a file": "open stat lstat listdir scandir access input",
+    "a file": "fromfile open stat lstat listdir scandir access input",
     "the system's random source": "urandom",
-    "another thread": "start_new_thread start_joinable_thread",
+    "another thread": "start_new_thread start_joinable_thread lock.locked",
 }
 _READS_OUTSIDE = {name: what for what, names in _OUTSIDE.items() for name in names.split()}
-_FILE_READERS = ("read", "readline", "readlines", "readinto", "getvalue")
-_C_FUNCTIONS = frozenset({*_FILE_READERS, *(name.rpartition(".")[2] for name in _READS_OUTSIDE)})
-_SYSTEM_MODULES = ("time", "io", "_io", "posix", "nt", "builtins", "_thread", None)
+_FILE_METHODS = ("read", "readline", "readlines", "readinto", "getvalue", "write", "writelines")
+_C_FUNCTIONS = frozenset({*_FILE_METHODS, *(name.rpartition(".")[2] for name in _READS_OUTSIDE)})
+_SYSTEM_MODULES = ("time", "io", "_io", "posix", "nt", "builtins", "_thread", "numpy", None)
 
 
 def module_of(frame: types.FrameType) -> str:
@@ -110,6 +111,8 @@ class Hook:
         if self._muted_by is not None:
             if frame is self._muted_by and (event == "return" or (argument is print and event != "c_call")):
                 self._muted_by = None
+                if isinstance(argument, types.ModuleType):  # from `import_module`
+                    self.reads.reach(argument, Use.NONE)
         elif event == "call":
             module = frame.f_globals.get("__name__")
             (self._handlers.get(module) or self._handler_for(module))(frame)
@@ -145,17 +148,21 @@ class Hook:
 
     def _see_other_process(self, frame: types.FrameType) -> None:
         self._muted_by = frame
+        self._cannot_watch("another thread or process", frame)
+
+    def _cannot_watch(self, what: str, frame: types.FrameType) -> None:
         if (caller := users_frame(frame)) is not None:
-            self.reads.cannot_watch("another thread or process", source_of(caller))
+            self.reads.cannot_watch(what, source_of(caller))
 
     def _see_builtin(self, frame: types.FrameType, function: Any) -> None:
         owner = getattr(function, "__self__", None)
         if isinstance(owner, io.IOBase):
-            what = "a file" if function.__name__ in _FILE_READERS else None
+            is_shown = owner in (sys.stdout, sys.stderr)  # as by `print`
+            what = "a file" if function.__name__ in _FILE_METHODS and not is_shown else None
         else:
             what = _READS_OUTSIDE.get(function.__qualname__) if function.__module__ in _SYSTEM_MODULES else None
-        if what is not None and (caller := users_frame(frame)) is not None:
-            self.reads.cannot_watch(what, source_of(caller))
+        if what is not None:
+            self._cannot_watch(what, frame)
 
     def _outer_variables(self, frame: types.FrameType) -> list[Any]:
         """The outer objects among the frame's variables, each only once for this code."""
@@ -183,6 +190,8 @@ class Hook:
 
     def _see_library_code(self, frame: types.FrameType) -> None:
         self._see_constructor(frame)
+        if frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+            self._cannot_watch("the system's random source", frame)
         if given := self._outer_variables(frame):
             mentions = mentions_of(frame.f_code)
             uses = {name: use for name, (use, _) in mentions.attributes.items()}

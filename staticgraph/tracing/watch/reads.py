@@ -45,6 +45,8 @@ from staticgraph.tracing.watch.places import (
 
 CACHED_FUNCTION = type(functools.cache(len))
 _CODE_AND_DEFAULTS = ("__code__", "__defaults__", "__kwdefaults__")
+_C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_HIDING_STATE = ("_hashlib", "_blake2", "_md5", "_sha1", "_sha2", "_sha3", "zlib", "_bz2", "_lzma", "_csv")
 _WRAPPED = ("__wrapped__", "_layer")  # where a wrapper keeps what it forwards to
 
 
@@ -180,13 +182,19 @@ class Reads:
             self._reach_all(referents(item), name)
         elif isinstance(item, operator.attrgetter | operator.methodcaller):
             self.note_names_in(repr(item))
+        elif isinstance(item, functools.partial) and item.func in (getattr, hasattr):
+            self.note_names_in(" ".join(part for part in item.args if type(part) is str))
+            self._reach_all(item.args, name)
         elif isinstance(item, contextvars.ContextVar):
             self.note(Fact(item, name, functools.partial(item.get, MISSING)), Use.READ)
         elif not type(item).__flags__ & IMMUTABLE_TYPE or isinstance(item, types.SimpleNamespace):
             self.note(Fact(item, "__class__", functools.partial(type, item)), Use.READ)
         elif not isinstance(item, (*COLLECTIONS, tuple, frozenset, types.GeneratorType, types.FrameType)):
             self._reach_all(referents(item), name)
-        if is_users(c_base(type(item)).__module__) and not callable(item) and not is_writable_buffer(item):
+        if isinstance(item, collections.defaultdict):
+            self._note_field(item, "default_factory")
+        module = c_base(type(item)).__module__
+        if (is_users(module) or module in _HIDING_STATE) and not callable(item) and not is_writable_buffer(item):
             self.cannot_watch(f"what is in {name!r}, a {type(item).__name__},")
         for wrapped in _WRAPPED:
             if wrapped in (attributes_of(item) or ()) and not isinstance(item, types.FunctionType):
@@ -264,7 +272,11 @@ class Reads:
                 self.reach(own, Use.READ if use is Use.READ else Use.NONE, f"vars({type(holder).__name__})")
         for kind in (*holder.__mro__, *type(holder).__mro__) if isinstance(holder, type) else type(holder).__mro__:
             member = vars(kind).get(name, MISSING)
-            if kind.__flags__ & IMMUTABLE_TYPE or (member is MISSING and kind is not holder):
+            if kind.__flags__ & IMMUTABLE_TYPE:
+                if is_outer and isinstance(member, _C_FIELDS):
+                    self._note_field(holder, name)
+                continue
+            if member is MISSING and kind is not holder:
                 continue  # a class's own size tells when it gains a member
             if isinstance(member, types.MemberDescriptorType) and not isinstance(holder, type):
                 found.append(self.note(Attribute(holder, name), use, is_outer))
@@ -275,6 +287,12 @@ class Reads:
             for wrapped in [own[key] for key in _WRAPPED if key in own]:
                 found += self._note_attribute(wrapped, name, use)
         return [value for value in found if value is not MISSING]
+
+    def _note_field(self, holder: Any, name: str) -> None:
+        """An attribute that is kept in C, unless each read makes a new object, as an array's `T` does."""
+        place = Fact(holder, name, functools.partial(getattr, holder, name, MISSING))
+        if name not in ("__class__", "__dict__") and place.holds_same(place.read(), place.read()):
+            self.note(place, Use.READ)
 
     def note_names(self, names: Mapping[str, Source]) -> None:
         """Log reads of these attributes of every outer object, those that are met later included."""
