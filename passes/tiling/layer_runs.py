@@ -13,7 +13,7 @@ from staticgraph.ops.registry import Kind, flops
 from staticgraph.passes.rewriter.rules import made_by
 
 _MAX_PRODUCTS = 2  # a layer's two gradients
-_MAX_FLOPS_PER_BYTE = 48  # of its rows; a product with more is not held up by memory
+_MAX_FLOPS_PER_BYTE = 32  # of its rows; a product with more is not held up by memory
 _MAX_WEIGHT_BYTES = 256 << 10  # that every tile goes through
 _NARROWEST = 16  # the widest value of a run is at most about this many times the size of the others
 _BY_IMAGE = {0, None, SUMMED}
