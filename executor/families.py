@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from staticgraph.executor.backend import OpenBackend, Settings
 from staticgraph.executor.cache import plan_bytes
-from staticgraph.executor.formulas import Formulas
 from staticgraph.executor.plan import Plan
 from staticgraph.executor.request import Request
 from staticgraph.ir.dims import Atom
@@ -75,7 +74,7 @@ class Attempt:
                 raise
             logger.info("planning for one shape at a time: %s", error, exc_info=logger.isEnabledFor(logging.DEBUG))
             self.must_fix = error.symbols if isinstance(error, NeedsFixedSize) else self.must_fix
-        self.guards = Formulas(family.seal())
+        self.guards = family.seal()
 
     def _compile(self, request: Request, sizes: Mapping[Atom, int], settings: Settings, backend: OpenBackend) -> None:
         started = time.perf_counter()
@@ -93,7 +92,5 @@ class Attempt:
 
     def sizes_if_served(self, values: Sequence[int]) -> Sizes | None:
         sizes = Sizes(self.family, values)
-        try:
-            return sizes if self.guards(sizes).min(initial=0) >= 0 else None
-        except ArithmeticError:  # a later guard may make no sense where an earlier one fails
-            return None
+        # In their order, since a later guard may make no sense where an earlier one fails.
+        return sizes if all(sizes(guard) >= 0 for guard in self.guards) else None

@@ -163,7 +163,8 @@ def _open_tiling(units: int, cut: Cut, threads: int, spares: int) -> Tiling:
     spares = min(spares, MAX_SPARES, cut.tiles // (threads * _OPEN_TILES_PER_SPARE)) if threads > 1 else 0
     while units < threads * (1 + spares):
         threads, spares = (threads, 0) if spares else (threads // 2, 0)
-    size = chosen(_tile_size, units, cut.best_size, threads, max(2, threads * (1 + spares)))
+    best = 2 ** round(math.log2(cut.best_size))  # groups with equal tiles share their products' calls
+    size = chosen(_tile_size, units, best, threads, max(2, threads * (1 + spares)))
     count = (units - 1) // size
     return Tiling(size, count, units - count * size, partition(count + 1, threads, spares))
 

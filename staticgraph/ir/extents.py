@@ -103,15 +103,15 @@ class Sizes:
     """A value for each symbol of a family. Calling it puts them into anything that holds extents."""
 
     def __init__(self, family: Family, values: Sequence[int]) -> None:
-        self.family = family
+        self.family, self.symbols = family, values
         self._monomials: dict[Monomial, int] = {(): 1} | {(number,): value for number, value in enumerate(values)}
         self._extents: dict[Extent, int] = {}
 
-    def of_monomial(self, monomial: Monomial) -> int:
+    def _of_monomial(self, monomial: Monomial) -> int:
         value = self._monomials.get(monomial)
         if value is None:
             if len(monomial) > 1:
-                value = self.of_monomial(monomial[:1]) * self.of_monomial(monomial[1:])
+                value = self._of_monomial(monomial[:1]) * self._of_monomial(monomial[1:])
             else:
                 _, function, arguments, _ = self.family.unknowns[monomial[0]]
                 assert function is not None
@@ -126,7 +126,7 @@ class Sizes:
         if value is None:
             value = 0
             for monomial, factor in item.terms:
-                value += factor * self.of_monomial(monomial)
+                value += factor * self._of_monomial(monomial)
             self._extents[item] = value
         return value  # type: ignore[return-value]
 
@@ -307,7 +307,7 @@ def by_divisibility(size: int) -> tuple[int, int]:
     return (len(size.terms[0][0]), abs(size.terms[0][1])) if isinstance(size, Extent) else (0, abs(size))
 
 
-def common_factor(size: int) -> int:
+def common_factor(size: int | Extent) -> int:
     """The largest int that always divides the size."""
     return math.gcd(*(factor for _, factor in _terms(size)))
 

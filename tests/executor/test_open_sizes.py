@@ -146,7 +146,7 @@ def test_repeated_layers_share_what_each_shape_must_plan():
             for _ in range(layers):
                 x = sg.tanh(x @ w)
         feed = {"x": np.ones((20, 16), "float32"), "w": np.ones((16, 16), "float32")}
-        return len(sg.Executor().prepare(main, feed, [x], None)[2].runner.bodies)
+        return sum(len(body.draft.calls) for body in sg.Executor().prepare(main, feed, [x], None)[2].runner.bodies)
 
     assert planned(2) == planned(12) == 1
 
@@ -324,8 +324,8 @@ def test_a_comparison_leaves_a_guard_and_an_int_is_refused():
     family = Family("n", [10], [64])
     (n,) = family.symbols
     assert 3 * n < 100 and n != 10 and (n + 1) * n // n is n + 1
-    guards = Formulas(family.seal())
-    assert [size for size in range(2, 50) if guards(Sizes(family, [size])).min() < 0] == list(range(34, 50))
+    guards = family.seal()
+    assert [size for size in range(2, 50) if min(map(Sizes(family, [size]), guards)) < 0] == list(range(34, 50))
     for use in (range, float, np.zeros, lambda size: size > 5):
         with pytest.raises(NeedsFixedSize):
             use(n)

@@ -11,7 +11,6 @@ import numpy as np
 import staticgraph as sg
 from staticgraph.passes.tuning import Tuning
 
-STEPS = 60
 rng = np.random.default_rng(0)
 
 
@@ -32,7 +31,7 @@ def graph_net(nodes, width=64, layers=3):
         features = {name: rng.standard_normal((n, size), "float32") for name, size in (("x", 16), ("y", 1))}
         return features | {name: rng.integers(0, n, e) for name in ("senders", "receivers")}
 
-    return ((sg.nn.Linear(width, 1)(h) - y) ** 2).mean(), [batch() for _ in range(STEPS)]
+    return ((sg.nn.Linear(width, 1)(h) - y) ** 2).mean(), [batch() for _ in range(200)]
 
 
 def encoder(width=256, layers=4, batch=8):
@@ -40,13 +39,13 @@ def encoder(width=256, layers=4, batch=8):
     h = sg.nn.Embedding(5000, width)(ids)
     for _ in range(layers):
         h = sg.nn.TransformerEncoderLayer(width, width // 64, 4 * width, dropout=0.0, activation="gelu")(h)
-    lengths = 12 + rng.permutation(STEPS)
+    lengths = 12 + rng.permutation(60)
     batches = [{"ids": rng.integers(0, 5000, (batch, n)), "labels": rng.integers(0, 2, batch)} for n in lengths]
     return sg.cross_entropy(sg.nn.Linear(width, 2)(h.mean(1)), labels), batches
 
 
 MODELS = {
-    "graph net, 150 nodes": lambda: graph_net(150),
+    "graph net, 200 nodes": lambda: graph_net(200),
     "graph net, 600 nodes": lambda: graph_net(600),
     "graph net, 3,000 nodes": lambda: graph_net(3000),
     "encoder, 12 to 71 tokens": encoder,

@@ -7,7 +7,7 @@ the op, usually to `region.call(kernel, ...)`. When memory has been placed, the 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -16,7 +16,7 @@ import numpy as np
 from staticgraph.errors import Error
 from staticgraph.executor.native.graph.nodes import Pointer, View
 from staticgraph.executor.native.target import Target
-from staticgraph.ir.extents import Sizes
+from staticgraph.ir.extents import Sizes, extents_in
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 from staticgraph.passes.tiling.shares import Shares, partition
@@ -105,9 +105,13 @@ class NativeKernel(ABC):
     def sized(self, sizes: Sizes) -> NativeKernel:
         """The kernel for one shape. A frozen dataclass that holds open sizes gets `calls` only in this form.
 
-        It may keep extents that its calls can take. Those calls then serve every shape that gives an equal kernel.
+        It may keep extents that its calls can take. Those calls then serve all the shapes of one `sizes_key`.
         """
         return sizes(self)
+
+    def sizes_key(self, sizes: Sizes) -> Hashable:
+        """What is equal for the shapes that `sized` gives one kernel for."""
+        return tuple(map(sizes, extents_in(self)))
 
     @property
     def flops(self) -> int:

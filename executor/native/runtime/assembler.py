@@ -16,9 +16,9 @@ from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime import machine
 from staticgraph.executor.native.runtime.calls import CallWriter
 from staticgraph.executor.native.runtime.sites import Address, Capacity, NativeSite, PythonCall
-from staticgraph.executor.native.runtime.subroutines import Subroutine
+from staticgraph.executor.native.runtime.subroutines import Library, Subroutine
 from staticgraph.ir.dtypes import is_float
-from staticgraph.ir.extents import extents_in, holds_extents, typical
+from staticgraph.ir.extents import common_factor, extents_in, holds_extents, typical
 from staticgraph.ir.value import Spec
 from staticgraph.passes.tiling.shares import longest_share, piece_count
 
@@ -32,7 +32,7 @@ class Assembler(CallWriter):
         self.words = [0] * machine.HEADER_WORDS
         self.sites: list[NativeSite] = []
         self.keep.append(compile_loops(region))
-        self.subroutines: dict[Hashable, Subroutine] = {}
+        self.libraries: dict[Hashable, Library] = {}
         self.parameters: list[Pointer] = []  # the registers that subroutines take their arguments in
         self.depth = self.unpolled_work = 0
         self.copied_counts: list[int] = []  # the words that must hold the number of registers
@@ -124,15 +124,13 @@ class Assembler(CallWriter):
             tuple(itertools.islice(parameters, len(part))) for part in (use.inputs, use.outputs, use.epilogue)
         )
         use = use._replace(inputs=inputs, outputs=outputs, epilogue=epilogue)
-        subroutine = self.sites[site].subroutine = self.subroutine(kernel, use, site)
-        subroutine.entries.append(self.emit(ins.ENTER, site, 0))
+        library = self.library(kernel, site)
+        number = library.add(Subroutine(kernel, use, self.may_stop), self.emit(ins.ENTER, site, 0))
+        self.sites[site].subroutine = (library, number)
 
-    def subroutine(self, kernel: NativeKernel, use: Use, site: int) -> Subroutine:
-        key = (kernel, use, self.may_stop)
-        if key not in self.subroutines:
-            sizes = list(dict.fromkeys(extents_in(kernel)))
-            self.subroutines[key] = Subroutine(kernel, use, partial(CallWriter, self.may_stop), sizes)
-        return self.subroutines[key]
+    def library(self, kernel: NativeKernel, site: int) -> Library:
+        sizes = list(dict.fromkeys(size // common_factor(size) for size in extents_in(kernel)))
+        return self.libraries.setdefault(frozenset(sizes), Library(sizes))
 
     # Control flow
 

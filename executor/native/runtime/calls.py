@@ -19,11 +19,11 @@ from staticgraph.passes.tiling.shares import Shares, piece_count
 
 
 class CallWriter:
-    def __init__(self, may_stop: bool = False) -> None:
+    def __init__(self) -> None:
         self.words: list[int] = []
         self.keep: list[object] = []  # what the words point to
         self.scratch_bytes, self.shares = 8, 1  # the most that any call needs
-        self.may_stop = may_stop  # whether a signal may end the run in the call at hand
+        self.may_stop = False  # whether a signal may end the run in the call at hand
 
     def emit(self, *words: int) -> int:
         """Append words, and return the number of the last, so that a jump's distance can be filled in later."""
@@ -51,7 +51,7 @@ class CallWriter:
 
     def call(self, call: Call, site: int) -> None:
         self.keep += [call.code, call.keep]
-        self.scratch_bytes = max(self.scratch_bytes, call.scratch_bytes)
+        self.scratch_bytes = max(self.scratch_bytes, int(call.scratch_bytes))
         arguments = [self.address(argument) for argument in call.arguments]
         if len(call.shares) == 1:
             self.emit_call(call.code.address, site, sum(call.shares[0]), arguments)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -14,7 +13,7 @@ from staticgraph.executor.native.graph.memory import padded
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime import machine
 from staticgraph.executor.native.runtime.arena import Arenas
-from staticgraph.executor.native.runtime.sites import Callback, NativeSite
+from staticgraph.executor.native.runtime.sites import Callback, NativeSite, Sites
 from staticgraph.executor.native.runtime.template import Template
 from staticgraph.executor.native.runtime.workers import POOL
 from staticgraph.executor.profiling import Timing
@@ -33,15 +32,15 @@ class NativeRunner:
         if total > max_bytes():
             raise out_of_memory(*sizes(template.largest), total)
         self.words = words = template.words(sizes)
-        self.bodies = [subroutine.body(sizes) for subroutine in assembler.subroutines.values()]
-        for subroutine, body in zip(assembler.subroutines.values(), self.bodies):
-            for entry in subroutine.entries:
-                words[entry] = body.address
+        self.bodies = [library.body(sizes) for library in assembler.libraries.values()]
+        for library, body in zip(assembler.libraries.values(), self.bodies):
+            for entry, number in library.entries:
+                words[entry] = body.address + body.draft.starts[number]
 
         # The arena holds the registers, then each share's part, and then the frame.
         writers = [assembler, *(body.draft.writer for body in self.bodies)]
         self.shares = max([writer.shares for writer in writers])
-        scratch_bytes = max([sizes(writer.scratch_bytes) for writer in writers])
+        scratch_bytes = max([writer.scratch_bytes for writer in writers])
         self.first_share = padded(8 * assembler.register_count)
         self.share_bytes = padded(ins.REPORT_BYTES + scratch_bytes) + self.first_share
         frame_start = words[assembler.frame_word] = self.first_share + self.shares * self.share_bytes
@@ -52,8 +51,8 @@ class NativeRunner:
         self.journal_start = frame_start + (sizes(template.journal.memory.offset) if template.journal else 0)
         self.outputs, self.environments = sizes(template.outputs), template.environments
         self.packings = template.packings
-        self.site = functools.cache(lambda number: assembler.sites[number].sized(sizes))
-        self.callback = Callback(self.site)
+        self.sites = Sites(assembler.sites, sizes)
+        self.callback = Callback(self.sites)
         words[machine.SHARE_COUNT], words[machine.CALLBACK] = self.shares, id(self.callback)
         self.entry, self.address = _Entry(template.entry.address), words.ctypes.data
         self.after_run: Callable[[], None] | None = None
@@ -61,7 +60,7 @@ class NativeRunner:
 
     @property
     def kernels(self) -> list[NativeSite]:
-        return [self.site(number) for number in range(len(self.template.assembler.sites))]
+        return [self.sites[number] for number in range(len(self.template.assembler.sites))]
 
     @property
     def own_bytes(self) -> int:
@@ -105,7 +104,7 @@ class NativeRunner:
         starts = (self.first_share + share * self.share_bytes for share in range(self.shares))
         reports = (arena[start:][: 8 * (ins.FAILED_VALUE + 1)].view("int64").tolist() for start in starts)
         _, site, status, value = min(report for report in reports if report[ins.FAILED_SITE])
-        return self.site(site - 1).failure(status, value)
+        return self.sites[site - 1].failure(status, value)
 
     @contextmanager
     def timing(self) -> Iterator[Timing]:

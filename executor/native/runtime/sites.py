@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,7 +26,7 @@ from staticgraph.passes.lower.step import sized_op
 from staticgraph.passes.tiling.shares import longest_share, piece_count
 
 if TYPE_CHECKING:
-    from staticgraph.executor.native.runtime.subroutines import Subroutine
+    from staticgraph.executor.native.runtime.subroutines import Library
 
 Address = tuple[int, int]  # a register, and a constant to add
 
@@ -48,7 +48,7 @@ class NativeSite(Site):
     details: NativeKernel | Capacity | PythonCall | None = field(default=None, repr=False)
     loop: Kernel | None = field(default=None, repr=False)  # its vectorised loops, or its epilogue's
     spec: Spec | None = field(default=None, repr=False)  # of its output
-    subroutine: Subroutine | None = field(default=None, repr=False)
+    subroutine: tuple[Library, int] | None = field(default=None, repr=False)  # and its number there
 
     def count_pieces(self, calls: Sequence[Call]) -> None:
         self.pieces = sum(piece_count(call.shares) if len(call.shares) > 1 else 1 for call in calls)
@@ -63,7 +63,8 @@ class NativeSite(Site):
             details = sizes(details)._replace(op=sized_op(details.op, sizes))
         site = replace(self, details=details, flops=sizes(self.flops), output=str(sizes(self.spec) or ""))
         if self.subroutine is not None:
-            site.count_pieces(self.subroutine.body(sizes).draft.calls)
+            library, number = self.subroutine
+            site.count_pieces(library.body(sizes).draft.calls[number])
         return site
 
     def failure(self, status: int, value: int) -> Exception:
@@ -76,15 +77,25 @@ class NativeSite(Site):
         return error if isinstance(details, LoopKernel) else located(error, self.origins[0])
 
 
+class Sites(dict[int, NativeSite]):
+    """A plan's sites at one shape's sizes, by number. Each is worked out when it is first asked for."""
+
+    def __init__(self, sites: Sequence[NativeSite], sizes: Sizes) -> None:
+        self._sites, self._sizes = sites, sizes
+
+    def __missing__(self, number: int) -> NativeSite:
+        return self.setdefault(number, self._sites[number].sized(self._sizes))
+
+
 class Callback:
     """What the machine calls, with the run's arrays, to run an op in Python."""
 
-    def __init__(self, site: Callable[[int], NativeSite]) -> None:
-        self.site = site
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
 
     def __call__(self, arrays: list[np.ndarray]) -> None:
         words = arrays[-1][: 8 * ins.FIRST_FREE_REGISTER].view("int64")
-        call = self.site(int(words[ins.SITE])).details
+        call = self.sites[int(words[ins.SITE])].details
         assert isinstance(call, PythonCall)
         op, registers = call.op, int(words[ins.REGISTERS])
         inputs = [None if x is None else _array(x, registers, at) for x, at in zip(op.operands, call.inputs)]

@@ -18,7 +18,7 @@ import numpy as np
 from staticgraph.errors import InvalidStateError
 from staticgraph.executor.locks import Guarded
 from staticgraph.executor.native.codegen import jit
-from staticgraph.executor.native.graph.kernel import Call, NativeKernel, OpenTable, Use
+from staticgraph.executor.native.graph.kernel import Call, NativeKernel, OpenTable
 from staticgraph.executor.native.graph.nodes import Buffer, Control
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.graph.schedule import Task
@@ -28,7 +28,7 @@ from staticgraph.executor.native.runtime.assembler import Assembler
 from staticgraph.executor.native.runtime.calls import CallWriter
 from staticgraph.executor.native.runtime.runner import NativeRunner
 from staticgraph.executor.native.runtime.sites import Address
-from staticgraph.executor.native.runtime.subroutines import Subroutine
+from staticgraph.executor.native.runtime.subroutines import Library
 from staticgraph.executor.native.runtime.template import Template
 from staticgraph.executor.native.sanitizer import hooks
 from staticgraph.executor.native.sanitizer.hooks import READ, WRITE
@@ -111,18 +111,18 @@ class _SanitizingAssembler(Assembler):
         self.calls.append(_Call(site, kernel, len(arguments), ranges))
         return [(ins.ARENA, 0), (ins.ZERO, len(self.calls) - 1), *addresses, *arguments]
 
-    def subroutine(self, kernel: NativeKernel, use: Use, site: int) -> Subroutine:
+    def library(self, kernel: NativeKernel, site: int) -> Library:
         """One for each site and shape, since its calls describe the site's buffers."""
         now = copy.copy(self)
 
         def new_writer() -> CallWriter:
             writer = copy.copy(now)
-            CallWriter.__init__(writer, now.may_stop)
+            CallWriter.__init__(writer)
             writer.caller = site
             return writer
 
         symbols = next(extents_in(kernel)).family.symbols
-        return self.subroutines.setdefault(len(self.subroutines), Subroutine(kernel, use, new_writer, symbols))
+        return self.libraries.setdefault(len(self.libraries), Library(symbols, new_writer))
 
     def call(self, call: Call, site: int) -> None:
         touched = self.touched
@@ -213,7 +213,7 @@ class SanitizingRunner(NativeRunner):
         return status
 
     def _fault(self, call: _Call, ranges: list[tuple[int, _Range]], fault: int, address: int) -> InvalidStateError:
-        site = self.site(call.site)
+        site = self.sites[call.site]
         start, nearest = min(ranges, key=lambda item: max(item[0] - address, address - item[0] - item[1].size + 1))
         return InvalidStateError(
             f"a fault in staticgraph: {site.kind} kernel {call.site} ({', '.join(site.ops)}) {_FAULTS[fault]}, "

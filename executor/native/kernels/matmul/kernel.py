@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from staticgraph.executor.native.graph import layout as layouts
@@ -19,7 +19,7 @@ from staticgraph.executor.native.kernels.matmul.deep import Part, split_depth
 from staticgraph.executor.native.kernels.matmul.plan import plan_packing, plan_product
 from staticgraph.executor.native.kernels.matmul.product import Product, Routine
 from staticgraph.ir.dtypes import is_float
-from staticgraph.ir.extents import Extent, Sizes, holds_extents, replace_extents, typical
+from staticgraph.ir.extents import Sizes, holds_extents, replace_extents, typical
 from staticgraph.ir.graph import Op
 from staticgraph.ir.value import Spec
 from staticgraph.passes.tuning import MatmulTuning
@@ -50,10 +50,18 @@ class Matmul(NativeKernel):
         return [routine_call(routine, a, b, *(use.epilogue or use.outputs))]
 
     def sized(self, sizes: Sizes) -> Matmul:
-        if isinstance(self.product.n[0], Extent):
-            return sizes(self)
-        capacities = tuple([open_sizes.capacity(sizes(size)) for size in open_sizes.open_sizes(self.product)])
-        return _bounded(self, capacities) if capacities and all(capacities) else sizes(self)
+        capacities = self._capacities(sizes)
+        return replace(
+            self, product=open_sizes.bounded(self.product, capacities) if capacities else sizes(self.product)
+        )
+
+    def sizes_key(self, sizes: Sizes) -> Hashable:
+        return self._capacities(sizes) or sizes(self.product)
+
+    def _capacities(self, sizes: Sizes) -> tuple[int, ...]:
+        """Of its open sizes, if it can be planned for a range of each."""
+        found = tuple(map(open_sizes.capacity, map(sizes, open_sizes.open_sizes(self.product))))
+        return found if all(found) and type(self.product.n[0]) is int else ()
 
     @property
     def flops(self) -> int:
@@ -63,11 +71,6 @@ class Matmul(NativeKernel):
     @property
     def epilogue_columns(self) -> int:
         return self.product.n[0]
-
-
-@functools.lru_cache(256)
-def _bounded(kernel: Matmul, capacities: tuple[int, ...]) -> Matmul:
-    return replace(kernel, product=open_sizes.bounded(kernel.product, capacities))
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,18 +5,20 @@ The nest is planned for the top of each range. Its counts and offsets are extent
 
 from __future__ import annotations
 
+import functools
 import operator
 
 from staticgraph.executor.native.kernels.matmul.product import Product
-from staticgraph.ir.extents import Extent, chosen, common_factor, replace_extents
+from staticgraph.ir.extents import chosen, common_factor, replace_extents
 
 _MIN_SIZE = 9  # smaller ones are few, and each is planned by itself
 
 
 def open_sizes(product: Product) -> list[int]:
-    return [level[0] for level in (*product.batch, product.m, *product.k) if isinstance(level[0], Extent)]
+    return [level[0] for level in (*product.batch, product.m, *product.k) if type(level[0]) is not int]
 
 
+@functools.lru_cache(4096)
 def capacity(size: int) -> int:
     """The next of 12, 16, 24, 32, 48 and so on; 0 for a size that is too small to have a range."""
     power = 1 << (size - 1).bit_length()

@@ -371,8 +371,9 @@ class _Planner:
                 fetch_total=0 if steps else fetch[0],
             )  # fmt: skip
             form = (ragged, mask_b, swapped, swapped and work.accumulate, self.narrow)
+            repeats = chosen(min, count, 1) if steps else 1
             code = microkernel(self.target, self.itemsize, height, vectors, *form)
-            steps.append(Step(code, table, offsets=(a_start, 0, c_start, 0), repeats=chosen(min, count, 1)))
+            steps.append(Step(code, table, offsets=(a_start, 0, c_start, 0), repeats=repeats))
             a_start, c_start = a_start + count * table.a_tile, c_start + count * table.c_tile
         return loop_over(tuple(outer), steps)
 

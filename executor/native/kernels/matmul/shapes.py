@@ -49,7 +49,6 @@ def swapped_panel(target: Target, vectors: int, rows: int) -> tuple[int, float]:
     return best_panel(target, vectors, rows if rows <= tallest else min(tallest, 8))
 
 
-@functools.lru_cache(maxsize=1024)
 def tile_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
     """(height, count) pairs that cover the rows with no short tile, and with few distinct heights."""
     tiles = -(-rows // tallest)
@@ -69,6 +68,7 @@ def open_heights(rows: int, tallest: int) -> list[tuple[int, int]]:
     return [(chosen(_entry, rows, tallest, pair, 0), chosen(_entry, rows, tallest, pair, 1)) for pair in (0, 1)]
 
 
+@functools.lru_cache(maxsize=4096)
 def _entry(rows: int, tallest: int, pair: int, field: int) -> int:
     pairs = tile_heights(rows, tallest)
     return (pairs[pair] if pair < len(pairs) else (pairs[0][0], 0))[field]
