@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 import staticgraph
 from staticgraph.errors import Error, UnsupportedError
@@ -59,18 +59,38 @@ def export_model(path: Any, feed_vars: Any, fetch_vars: Any, scope: Scope) -> No
 
 def _save(model: onnx.ModelProto, weights: Mapping[str, np.ndarray], path: str) -> None:
     """Give the initializers their contents, in the file itself or, if they are too large, in one beside it."""
-    stored = [(tensor, weights[tensor.name]) for tensor in model.graph.initializer]
-    is_external = sum(array.nbytes for _, array in stored) > _INLINE_LIMIT
-    offset = 0
-    for tensor, array in stored:
-        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    arrays = {tensor.name: weights[tensor.name] for tensor in model.graph.initializer}
+    is_external = sum(array.nbytes for array in arrays.values()) > _INLINE_LIMIT
+    initializers, offset = [], 0
+    for name, array in arrays.items():
+        data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=data_type)
         if is_external:
-            onnx.external_data_helper.set_external_data(tensor, os.path.basename(path) + ".data", offset, array.nbytes)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {
+                "location": os.path.basename(path) + ".data",
+                "offset": offset,
+                "length": array.nbytes,
+            }.items():
+                tensor.external_data.add(key=key, value=str(value))
             offset += array.nbytes
-            tensor.ClearField("raw_data")
+        contents = [] if is_external else _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, bytes_of(array))
+        initializers += _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, tensor.SerializeToString(), *contents)
     if is_external:
-        write_atomically(path + ".data", *(bytes_of(array) for _, array in stored))
-    write_atomically(path, model.SerializeToString())
+        write_atomically(path + ".data", *map(bytes_of, arrays.values()))
+    model.graph.ClearField("initializer")
+    graph = _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, model.graph.SerializeToString(), *initializers)
+    model.ClearField("graph")
+    write_atomically(path, model.SerializeToString(), *graph)
+
+
+def _field(number: int, *pieces: Any) -> list[Any]:
+    """A length-delimited field of a protobuf message, in pieces. The library would copy the weights several times."""
+    head, length = bytearray([number << 3 | 2]), sum(map(len, pieces))
+    while length >= 0x80:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    return [bytes([*head, length]), *pieces]
 
 
 class _Reduction(Rebuild):

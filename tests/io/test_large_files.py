@@ -96,3 +96,12 @@ def test_no_saved_file_names_a_folder(tmp_path):
         assert Path(__file__).parents[1].name.encode() not in path.read_bytes()
     program, _, (fetch,) = sg.load_inference_model(tmp_path / "model", exe)
     assert fetch.op.source == f"{Path(__file__).name}:{y.op.source.line}"
+
+
+def test_exporting_to_onnx_takes_no_copy(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    _, x, y, exe = model(4 * MB)
+    sg.onnx.export(tmp_path / "model.onnx", [x], [y], exe)  # for its imports
+    assert peak_of(lambda: sg.onnx.export(tmp_path / "model.onnx", [x], [y], exe))[1] < 2
+    weights = {tensor.name: tensor for tensor in onnx.load(tmp_path / "model.onnx").graph.initializer}
+    assert np.array_equal(onnx.numpy_helper.to_array(weights["large"]), exe.scope["large"])

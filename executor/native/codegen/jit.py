@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import mmap
 import sys
 import threading
 import time
@@ -27,6 +28,7 @@ Description = tuple[Hashable, ...]
 
 _KERNELS_PER_THREAD = 2  # a thread's first kernel also pays for a target machine
 _MAX_THREADS = 6  # a fifth of the work is Python's, which only one thread does at a time
+_BYTES_PER_THREAD = 128 << 20  # of address space, for its stack and heap; LLVM aborts if it runs out
 
 
 class _Engine:
@@ -115,7 +117,17 @@ def _images(
     images = {description: image for description, name in names.items() if (image := disk_cache.read(name))}
     new = [description for description in descriptions if description not in images]
     threads = min(threads, _MAX_THREADS, len(new) // _KERNELS_PER_THREAD)
+    if threads > 1 and not _has_room(threads * _BYTES_PER_THREAD):
+        threads = 1
     return images | dict(zip(new, map_on_threads(compiled, new, threads)))
+
+
+def _has_room(size: int) -> bool:
+    try:
+        mmap.mmap(-1, size).close()
+    except OSError:
+        return False
+    return True
 
 
 def _name(identity: str) -> str:
