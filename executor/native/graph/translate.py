@@ -261,7 +261,7 @@ def _scatter(region: Region, op: Op, operands: list[View]) -> View:
     whole = Node("assemble", x.size, x.dtype, (), None, region.origin)
     slot = region.journal.slots.get(table.node.buffer) if region.journal else None
     # New state that nothing reads is written last of all, and so needs no journal.
-    can_wait = slot is not None and table.node.op == "input" and not _is_read(op.outputs[0])
+    can_wait = slot is not None and region.parent is None and table.node.op == "input" and not _is_read(op.outputs[0])
     earlier = None if strides is None or can_wait else region.donor.donate(operands, 0)
     if earlier is not None:
         whole.buffer = table.node.buffer

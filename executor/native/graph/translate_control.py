@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from staticgraph.executor.native.graph import layout as layouts
+from staticgraph.executor.native.graph.journal import Journal, Table
 from staticgraph.executor.native.graph.kernel import NativeKernel, Rule
 from staticgraph.executor.native.graph.layout import layout_of
 from staticgraph.executor.native.graph.nodes import Buffer, Control, Moving, Node, View
@@ -17,9 +18,9 @@ from staticgraph.ir.dataflow import use_counts
 from staticgraph.ir.dtypes import bool_, int64
 from staticgraph.ir.extents import chosen, typical
 from staticgraph.ir.graph import Block, Op, Variable
-from staticgraph.ir.value import size_in_bytes
-from staticgraph.ops.control_ops import SCAN, scan_parts
-from staticgraph.passes.optimize.in_place import earlier_version
+from staticgraph.ir.value import Spec, size_in_bytes
+from staticgraph.ops.control_ops import COND, SCAN, scan_parts
+from staticgraph.passes.optimize.in_place import earlier_version, first_version
 from staticgraph.passes.rewriter.rules import made_by
 from staticgraph.passes.tiling.shares import piece_count
 
@@ -48,10 +49,15 @@ class _Builder:
         return self.control.temporaries[-1]
 
     def take_over(self, output: int, operands: list[View], index: int) -> bool:
-        """Let an output be an operand's own memory, if that may change. State may not, as the op may fail halfway."""
+        """Let an output be an operand's own memory, if that may change.
+
+        The op may fail halfway, so state may change only where the journal can keep up: in a branch that writes parts.
+        """
         region, view = self.region, operands[index]
         is_state = region.journal is not None and view.node.buffer in region.journal.slots
-        if is_state or not view.is_whole or self.op.outputs[output] in region.homes:
+        if is_state and not (self.op.definition is COND and _changes_parts(self.op, output, index)):
+            return False
+        if not view.is_whole or self.op.outputs[output] in region.homes:
             return False
         earlier = region.donor.donate(operands, index)
         if earlier is not None:
@@ -120,6 +126,19 @@ def _carried(inner: Region, variables: Sequence[Variable], buffers: Sequence[Buf
     ]
 
 
+def _changes_parts(cond: Op, output: int, operand: int) -> bool:
+    return all(first_version(block.outputs[output]) is block.inputs[operand - 1] for block in cond.blocks)
+
+
+def _replace_state(region: Region, journal: Journal, old: View, new: View) -> None:
+    """For a branch whose result did not come about in place after all: the whole array goes into the journal."""
+    (size, dtype), buffer = (old.node.size, old.node.dtype), old.node.buffer
+    saved = journal.save(region, Table(journal.slots[buffer], (size,), 0, (1,)), [(old, Spec((size,), dtype))])
+    result = region.copy(new)
+    result.node.sources.append(saved)
+    region.overwrite(result, buffer)
+
+
 def _cond(region: Region, op: Op, operands: list[View]) -> list[View]:
     builder = _Builder(region, op)
     taken: dict[int, Buffer] = {}  # by operand
@@ -132,13 +151,19 @@ def _cond(region: Region, op: Op, operands: list[View]) -> list[View]:
     for block in op.blocks:
         inner = builder.inner(1)
         inner.overwritten.update(taken.values())
+        journal = inner.journal = region.journal
         arguments = [
             inner.input(taken[i], view.node.dtype).whole if i in taken else inner.import_view(view)
             for i, view in enumerate(operands[1:], 1)
         ]
+        olds = {taken[i]: arguments[i - 1] for i in taken}
         views = builder.run(inner, block, arguments)
         for output, buffer in zip(block.outputs, builder.control.outputs):
-            (inner.overwrite if buffer in inner.overwritten else inner.deliver)(views[output], buffer)
+            view = views[output]
+            if journal and buffer in journal.slots and not (view.is_whole and view.node.buffer is buffer):
+                _replace_state(inner, journal, olds[buffer], view)
+            else:
+                (inner.overwrite if buffer in olds else inner.deliver)(view, buffer)
     return builder.done()
 
 

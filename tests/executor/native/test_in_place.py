@@ -1,5 +1,6 @@
 """A loop costs what it touches: ten times the length is about ten times the work and memory, gradients included."""
 
+import contextlib
 import functools
 import os
 import random
@@ -223,6 +224,58 @@ def test_a_failure_after_state_was_written_in_place_puts_it_back():
         with pytest.raises(IndexError):
             exe.run(main, feed | failing, fetches)
         assert (exe.scope["cache"] == before).all()
+
+
+def write_a_row(cache, t):
+    return sg.index_put(cache, t, cache[t - 1] + 1)
+
+
+def write_in_an_inner_branch(cache, t):
+    return sg.cond(t % 2 == 1, lambda: write_a_row(write_a_row(cache, t), t + 1), lambda: cache)
+
+
+def write_in_an_inner_loop(cache, t):
+    return loop(lambda a, i: write_a_row(a, t + i), cache, 3)
+
+
+def write_and_read_the_old_array(cache, t):
+    written = write_a_row(cache, t)
+    return sg.index_put(written, 0, (cache[::-1] * written).sum(0) + 1)
+
+
+def branching_cache_program(write, slots):
+    main, startup = sg.Program(), sg.Program()
+    with sg.program_guard(main, startup):
+        cache = sg.create_parameter([slots, WIDTH], "float32", "cache", 1.0, trainable=False)
+        t, other = sg.data("t", [], "int64"), sg.data("other", [], "int64")
+        sg.assign(sg.cond(t > 0, lambda: write(cache, t), lambda: cache), cache)
+        seen = cache[other]
+    return main, startup, [seen]
+
+
+@pytest.mark.parametrize("write", [write_a_row, write_in_an_inner_branch])
+def test_state_that_a_branch_writes_a_row_of_is_not_copied(write):
+    def cost(slots):
+        main, startup, fetches = branching_cache_program(write, slots)
+        (exe := sg.Executor()).run(startup)
+        return work(exe, main, {"t": 5, "other": 4}, fetches)
+
+    assert cost(256) == cost(4096)
+
+
+@pytest.mark.parametrize(
+    "write", [write_a_row, write_in_an_inner_branch, write_in_an_inner_loop, write_and_read_the_old_array]
+)
+def test_a_failure_puts_back_state_that_a_branch_wrote(write):
+    main, startup, fetches = branching_cache_program(write, 64)
+    ours, reference = sg.Executor(), sg.Executor("numpy")
+    for exe in (ours, reference):
+        exe.run(startup)
+        for t, other in [(5, 5), (7, 64), (0, 64), (63, 99), (0, 1), (9, 9), (64, 0)]:
+            with contextlib.suppress(IndexError):
+                exe.run(main, {"t": t, "other": other}, fetches)
+    assert reference.scope["cache"].sum() > 64 * WIDTH
+    np.testing.assert_array_equal(ours.scope["cache"], reference.scope["cache"])
 
 
 def squarings(count):
