@@ -28,8 +28,9 @@ _FLOPS_PER_SPARE_BYTE = 400  # a spare piece has sums of its own, which must cos
 # Time is guessed in flops of one core, of which a microsecond has about 100,000.
 _FORK_FLOPS, _FORK_FLOPS_PER_THREAD = 100_000, 8_000
 _FLOPS_PER_BYTE = 4  # that is brought to a core
+_FLOPS_PER_ELEMENT = 8  # of a pointwise op
 _MOST_EXCESS = 4  # of all the threads' weights and sums over the rows, which bounds the memory for sums
-_BENEFIT_OF_THE_DOUBT = 1.5  # the guess leaves out the pointwise work, which tiles keep in cache
+_BENEFIT_OF_THE_DOUBT = 1.2  # the guess leaves out that tiles keep their temporaries in cache
 
 
 def _bytes(value: Variable) -> int:
@@ -63,7 +64,7 @@ def best_cut(group: RowGroup, options: Options) -> Cut | None:
         return None
     # Beyond `most`, threads spend more on the weights than on their rows, but so would those of a whole product.
     count, used = tile_count(min(math.ceil(wanted), most), units, min(threads, _MOST_EXCESS * most, units))
-    work = sum(_flops(op) for op in group.splits if op.definition.kind is Kind.PRODUCT or op.definition is SCAN)
+    work = sum(map(_work, group.splits))
     tiled = work * busiest_rows(count, units, used) / units + _FLOPS_PER_BYTE * swept_bytes + _fork_flops(used)
     relative_time = tiled / _time_when_whole(group.splits, threads)
     is_worthwhile = threads <= most or relative_time < _BENEFIT_OF_THE_DOUBT
@@ -96,6 +97,12 @@ def _demands(group: RowGroup) -> tuple[float, int, int]:
     return row_bytes / max(_TILE_BYTES, shared_bytes), most, shared_bytes
 
 
+def _work(op: Op) -> int:
+    if op.definition.kind is Kind.VIEW:
+        return 0
+    return max(_flops(op), _FLOPS_PER_ELEMENT * typical(op.outputs[0].size))
+
+
 def _fork_flops(threads: int) -> int:
     return _FORK_FLOPS + _FORK_FLOPS_PER_THREAD * threads if threads > 1 else 0
 
@@ -104,12 +111,16 @@ def _time_when_whole(ops: Iterable[Op], threads: int) -> float:
     """In flops of one core, if each product, and the loop beside it, is split between threads by itself."""
     total = 1.0
     for op in ops:
+        used = max(1, min(threads, _work(op) // (2 * _FORK_FLOPS)))
         if op.definition is SCAN:
             total += typical(op.attrs["length"]) * _time_when_whole(op.blocks[0].ops, threads)
         elif op.definition.kind is Kind.PRODUCT:
-            used = max(1, min(threads, _flops(op) // (2 * _FORK_FLOPS)))
             moved = sum(_bytes(viewed(value)) for value in [*op.operands, *op.outputs]) / math.sqrt(used)
-            total += _flops(op) / used + _FLOPS_PER_BYTE * moved + 2 * _fork_flops(used)
+            total += _work(op) / used + _FLOPS_PER_BYTE * moved + 2 * _fork_flops(used)
+        elif op.definition.kind is Kind.COMPOSITE:  # such a kernel's tasks are coarse
+            total += _work(op) / max(1, used / 2) + 2 * _fork_flops(used)
+        else:
+            total += _work(op) / used
     return total
 
 

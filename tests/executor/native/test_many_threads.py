@@ -93,6 +93,17 @@ def test_a_transformer_is_tiled_on_more_threads_than_it_has_sequences():
     assert not growths(shares) and shares[12] < 1 / 11
 
 
+def test_tiles_are_cut_along_a_later_axis_if_the_first_is_short():
+    with sg.program_guard(main := sg.Program()):
+        q, k, v = (sg.data(name, shape) for name, shape in zip("qkv", [(3, 2048, 32), (3, 32, 64), (3, 64, 32)]))
+        y = sg.tanh(q @ k) @ v
+    feed = {x: whole_numbers(*x.shape) / 8 for x in (q, k, v)}
+    exe = sg.Executor(threads=8)
+    tiles = exe.plan_info(main, feed, [y]).kernels[0]
+    assert (tiles.kind, tiles.longest_share) == ("tiles", 1 / 8)
+    np.testing.assert_allclose(exe.run(main, feed, [y])[0], np.tanh(feed[q] @ feed[k]) @ feed[v], atol=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_the_longest_share_of_a_small_model_never_grows(name):

@@ -140,8 +140,12 @@ class _Winograd(NativeKernel):
         return Stage(routine.code, [routine.descriptor, a, b, c], routine.scratch_bytes, routine.keep)
 
     def call(self, use: Use, tasks: int, scratch: Scratch, first: list[Stage], *loop: Stage, steps: int = 0) -> Call:
-        work = self.flops // (2 if loop else 16) // self.lanes
+        work = self.flops // 2 // self.lanes
         return staged_call(self.target, use.shares(tasks, work), scratch, first, loop, steps)._replace(weight=work + 1)
+
+    def transforming(self, use: Use, tasks: int, stage: Stage, cost: int) -> Call:
+        work = cost // self.lanes
+        return staged_call(self.target, use.shares(tasks, work), Scratch(), [stage], (), 0)._replace(weight=work + 1)
 
 
 class Convolution(_Winograd):
@@ -217,7 +221,8 @@ class Convolution(_Winograd):
             self.product_stage(product, a, b, products_at),
             self.tiles_stage(code, self.result, start, products_at, first, products),
         )
-        return [self.call(use, steps, Scratch(), [kept]), self.call(use, tasks, scratch, [own], *loop, steps=steps)]
+        cost = depth * (_FILTER_COST * self.result.channels if self.keeps_filters else _TILE_COST * self.tiles)
+        return [self.transforming(use, steps, kept, cost), self.call(use, tasks, scratch, [own], *loop, steps=steps)]
 
 
 class _FlippedConvolution(Convolution):
@@ -292,10 +297,11 @@ class WeightGradient(_Winograd):
 
         start = add_block(Moved(0, steps * patches.rows), accumulate=False)
         rest = add_block(Moved(patches.rows, steps * patches.rows, patches.rows), accumulate=True)
+        cost = sums.rows * sums.columns * (_FILTER_COST + PLANES * self.parts)
         rows = Moved(weight, sums.columns * _FILTER), Moved(workspace, sums.columns * _ITEM)
         return [
             self.call(use, self.parts, scratch, start, *rest, steps=steps - 1),
-            self.call(use, sums.rows, Scratch(), [self.filters_stage(*rows, 1, self.parts)]),
+            self.transforming(use, sums.rows, self.filters_stage(*rows, 1, self.parts), cost),
         ]
 
     def calls_by_filters(self, use: Use) -> list[Call]:
@@ -310,7 +316,7 @@ class WeightGradient(_Winograd):
         filters = Moved(weight, sums.columns * _FILTER, sums.rows * self.source.channels * _FILTER)
         store = self.filters_stage(filters, c, sums.rows, 1)
         return [
-            self.call(use, steps, Scratch(), [kept]),
+            self.transforming(use, steps, kept, _TILE_COST * self.tiles * self.result.channels),
             self.call(use, tasks, scratch, [own], multiply, store, steps=steps),
         ]
 

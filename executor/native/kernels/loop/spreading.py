@@ -18,7 +18,9 @@ def spread(kernel: Kernel, threads: int, least_size: int) -> Kernel:
     sizes = kernel.sizes
     if threads == 1 or kernel.is_epilogue or kernel.outer < 2 or not all(type(size) is int for size in sizes):
         return kernel
-    if math.prod(sizes) < least_size or any(store.indices or not store.strides[1] for store in kernel.stores):
+    if math.prod(sizes) * len(kernel.values) < least_size:
+        return kernel
+    if any(store.indices or not store.strides[1] for store in kernel.stores):
         return kernel
     most = min(_PARTS_PER_THREAD * threads, math.prod(sizes[1:]) // _MIN_RUN)
     counts = [count for count in range(2, most + 1) if sizes[1] % count == 0]
