@@ -3,7 +3,7 @@
 import math
 
 from tools.fuzz import families, science
-from tools.fuzz.compare import VARIANTS
+from tools.fuzz.case import VARIANTS
 from tools.fuzz.script import Body, Script, Settings, listed
 from tools.fuzz.writer import FLOATS, Unsuitable, Writer, require
 

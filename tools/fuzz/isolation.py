@@ -3,31 +3,20 @@
 import multiprocessing
 import os
 import signal
-import traceback
-from collections import Counter
-from typing import NamedTuple
 
-from tools.fuzz.compare import Mismatch, check
+from tools.fuzz.compare import check
 from tools.fuzz.generate import generate
+from tools.fuzz.seeds import Outcome, outcome_of
 
 _SCRIPTS_PER_CHILD = 1000
 
 
-class Outcome(NamedTuple):
-    kind: str = ""  # of failure; shrinking keeps it the same
-    detail: str = ""
-    counts: Counter = Counter()
-
-
 def _outcome(job):
-    try:
+    def check_job():
         script = generate(job) if isinstance(job, int) else job
-        return Outcome(counts=check(script.function(), script.settings))
-    except Mismatch as mismatch:
-        return Outcome(f"mismatch ({str(mismatch).partition(':')[0]})", str(mismatch))
-    except Exception as error:
-        place = "" if isinstance(error, RecursionError) else f" in {traceback.extract_tb(error.__traceback__)[-1].name}"
-        return Outcome(type(error).__name__ + place, traceback.format_exc(limit=-6))
+        return check(script.function(), script.settings)
+
+    return outcome_of(check_job)
 
 
 def _serve(connection, parents_end):

@@ -5,11 +5,9 @@ a series of changes and calls. Two copies of the module go through the series, o
 each call the results and the states must be equal, unless the converted call raised one of our errors.
 """
 
-import argparse
 import linecache
 import random
 import sys
-import traceback
 import types
 import warnings
 from collections import Counter
@@ -19,7 +17,8 @@ from typing import NamedTuple
 import numpy as np
 
 import staticgraph as sg
-from tools.fuzz.compare import Mismatch
+from tools.fuzz.case import Mismatch
+from tools.fuzz.seeds import outcome_of, parser_for, run_seeds
 
 _HEADER = """\
 import collections, contextlib, dataclasses, functools, operator, types
@@ -230,24 +229,15 @@ def shrink(script):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tools.fuzz.python", description=__doc__)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=1000)
+    parser = parser_for("tools.fuzz.python", __doc__, count=1000)
     parser.add_argument("--out", type=Path, default=Path("fuzz-failures"), help="the folder for failing scripts")
-    options, counts, failures = parser.parse_args(), Counter(), 0
-    for seed in range(options.first, options.first + options.count):
-        script = generate(seed)
-        try:
-            counts += check(script)
-        except Exception as failure:
-            failures, is_mismatch = failures + 1, isinstance(failure, Mismatch)
-            print(f"seed {seed}: {failure if is_mismatch else traceback.format_exc(-4)}", flush=True)
-            options.out.mkdir(parents=True, exist_ok=True)
-            (options.out / f"python_{seed}.py").write_text(str(shrink(script) if is_mismatch else script), "utf-8")
-    print(f"{options.count} scripts, {failures} failures")
-    for name, count in sorted(counts.items()):
-        print(f"{count:>8,}  {name}")
-    return bool(failures)
+    options = parser.parse_args()
+
+    def keep(seed, outcome):
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / f"python_{seed}.py").write_text(str(shrink(generate(seed))), "utf-8")
+
+    return bool(run_seeds(options, lambda seed: outcome_of(lambda: check(generate(seed))), keep).failures)
 
 
 if __name__ == "__main__":

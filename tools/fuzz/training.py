@@ -4,10 +4,8 @@ A step is compiled with the usual thresholds, and each parameter's gradient is c
 float64, which runs no pass and no kernel. That one is checked in turn against a finite difference.
 """
 
-import argparse
 import random
 import sys
-import traceback
 from collections import Counter
 from contextlib import contextmanager
 
@@ -15,8 +13,9 @@ import numpy as np
 
 import staticgraph as sg
 from staticgraph.passes.tuning import Tuning
-from tools.fuzz.compare import Mismatch
+from tools.fuzz.case import Mismatch
 from tools.fuzz.networks import NETWORKS
+from tools.fuzz.seeds import outcome_of, parser_for, run_seeds
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-10}  # as a part of the gradient's largest element
 _FLOOR = 0.02  # of the largest element of all gradients, for one that cancels, as a bias before a norm does
@@ -123,22 +122,14 @@ def check_training(seed):
     raise Mismatch(f"native: the gradient of {name} in a {dtype} {type(network).__name__} is off by {error:.1e}")
 
 
+def _counts(seed):
+    counts, error = check_training(seed)
+    return counts + Counter({"with an error over half the tolerance": error > 0.5})
+
+
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tools.fuzz.training", description=__doc__)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=100)
-    options, counts, failures, worst = parser.parse_args(), Counter(), 0, 0.0
-    for seed in range(options.first, options.first + options.count):
-        try:
-            fired, error = check_training(seed)
-            counts, worst = counts + fired, max(worst, error)
-        except Exception as failure:
-            failures += 1
-            print(f"seed {seed}: {failure if isinstance(failure, Mismatch) else traceback.format_exc(-4)}", flush=True)
-    print(f"{options.count} steps, {failures} failures; the largest error that passed is {worst:.2f} of the tolerance")
-    for name, count in sorted(counts.items()):
-        print(f"{count:>8,}  {name}")
-    return bool(failures)
+    options = parser_for("tools.fuzz.training", __doc__, count=100).parse_args()
+    return bool(run_seeds(options, lambda seed: outcome_of(lambda: _counts(seed))).failures)
 
 
 if __name__ == "__main__":

@@ -269,8 +269,7 @@ def _extreme(name: str, of_dims: Callable[..., Any], *numbers: Any) -> Any:
     def pick(a: Any, b: Any) -> Any:
         if all(type(number) in (int, Dim) for number in (a, b)):
             return of_dims(a, b)
-        dtype = int64 if is_surely_int(a) and is_surely_int(b) else float64
-        x, y = value_of(a, dtype), value_of(b, dtype)
+        x, y = (value_of(number, holding_dtype(a, b)) for number in (a, b))
         return number_of(ops.where(getattr(operator, name)(y, x), y, x))
 
     return functools.reduce(pick, numbers)

@@ -171,7 +171,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> Any:
         return self.delegate(
-            "if_", node, [self.inner(node.body, node), self.inner(node.orelse, node)], self.visit(node.test)
+            "choose", node, [self.inner(node.body, node), self.inner(node.orelse, node)], self.visit(node.test)
         )
 
     def visit_While(self, node: ast.While) -> Any:

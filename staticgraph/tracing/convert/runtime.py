@@ -82,9 +82,6 @@ def choose(condition: Any, if_true: Block, if_false: Block) -> Any:
     return if_true() if condition else if_false()
 
 
-if_ = choose
-
-
 def not_(value: Any) -> Any:
     return TracedInt(~flow.truth(value)) if _is_traced(value) else not value
 
