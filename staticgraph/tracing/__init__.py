@@ -4,7 +4,7 @@ A call gives what the eager call would, or raises. `function.py` looks for a pro
 traced; `traced.py` runs it. A trace has three parts:
 
 - `tracer.py` gives Tensors, `backward` and `grad` their meaning in a program;
-- `convert/` turns Python's control flow and arithmetic on traced values into ops, and refuses what it cannot keep right;
+- `convert/` turns Python's control flow and arithmetic on traced values into ops, and refuses the other uses;
 - `watch/` logs the outer state that any code uses. Reads become guards, and writes are repeated at each call.
 """
 

@@ -21,3 +21,19 @@ def plain(item):
 def observed(scenario):
     """All that the generator yields, each as it was at that moment."""
     return [plain(item) for item in scenario]
+
+
+def count(x):
+    """With a dynamic length, an int that only a run knows."""
+    n = 0
+    for _ in x:
+        n += 1
+    return n
+
+
+def real(x):
+    """Likewise a float."""
+    total = 0.0
+    for _ in x:
+        total += 0.15
+    return total

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from tests.support.conversion import plain
+from tests.support.conversion import count, plain, real
 
 pytestmark = pytest.mark.filterwarnings("error")
 SIZES = (1, 2, 3, 5)
@@ -24,20 +24,6 @@ Pair = collections.namedtuple("Pair", "a b")
 
 def size(x):
     return x.shape[0]
-
-
-def count(x):
-    n = 0
-    for _ in x:
-        n += 1
-    return n
-
-
-def real(x):
-    total = 0.0
-    for _ in x:
-        total += 0.15
-    return total
 
 
 def flag(x):

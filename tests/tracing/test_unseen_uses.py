@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from tests.support.conversion import plain
+from tests.support.conversion import count, plain, real
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -127,13 +127,6 @@ def int_or_float(x):
     return 1 if x.sum() > 0 else 0.5
 
 
-def total(x):
-    result = 0
-    for _ in x:
-        result += 0.5
-    return result
-
-
 def number_or_tensor(x):
     result = 0
     for item in x:
@@ -141,22 +134,16 @@ def number_or_tensor(x):
     return result
 
 
-def count(x):
-    result = 0
-    for _ in x:
-        result += 1
-    return result
-
-
 ANY_LENGTH = sg.InputSpec([None], "float64")
 UNSURE = [
-    int_or_float, total, number_or_tensor, lambda x: -int_or_float(x) * 2 + 1, lambda x: abs(total(x)),
+    int_or_float, lambda x: real(x) if x.sum() > 0 else 0, number_or_tensor,
+    lambda x: -int_or_float(x) * 2 + 1, lambda x: abs(int_or_float(x)),
     lambda x: max(len(x), 1.5), lambda x: 2 ** (count(x) - 2), lambda x: number_or_tensor(x) * 2,
 ]  # fmt: skip
 SURE = [
-    lambda x: int_or_float(x) * 1.0, lambda x: total(x) / 2, lambda x: int(total(x)), lambda x: max(len(x), 2),
+    lambda x: int_or_float(x) * 1.0, lambda x: real(x) / 2, lambda x: int(real(x)), lambda x: max(len(x), 2),
     lambda x: np.add(len(x), 1), lambda x: np.sqrt(len(x)), lambda x: count(x) * 1j, lambda x: count(x) > 1,
-    lambda x: total(x) * x,
+    lambda x: real(x) * x,
 ]  # fmt: skip
 
 
@@ -183,7 +170,7 @@ def phase(x):
     return z
 
 
-@pytest.mark.parametrize("number", [len, count, total])
+@pytest.mark.parametrize("number", [len, count, real])
 def test_complex_arithmetic_is_pythons(number):
     def function(x):
         n = number(x)
