@@ -127,9 +127,10 @@ def python(*arguments, **options):
 
 
 def test_a_checkout_without_links_works(tmp_path):
-    shutil.copytree(ROOT / "staticgraph", tmp_path / "staticgraph", ignore=lambda *_: ["executor", "passes"])
+    left_out = shutil.ignore_patterns("executor", "passes", "*.pyc.*")  # the last are another worker's, half written
+    shutil.copytree(ROOT / "staticgraph", tmp_path / "staticgraph", ignore=left_out)
     for name in ("executor", "passes"):
-        shutil.copytree(ROOT / name, tmp_path / name)
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=left_out)
         (tmp_path / "staticgraph" / name).write_text(f"../{name}")
     script = "import staticgraph as sg; y = sg.data('x', []) + 2;"
     script += "print(sg.executor.__file__, *sg.Executor().run(None, {'x': 1}, y))"

@@ -138,6 +138,7 @@ model = classifier()
 exe = trained(model)
 sg.load(model.main, sys.argv[1], exe)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+sys.dont_write_bytecode = True  # a .pyc that the limit cut short would break later imports
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
 sg.save(model.main, sys.argv[1], exe, extra=np.zeros(100_000))

@@ -54,6 +54,7 @@ def counts(scope):
 def limit_file_sizes(size):
     import resource
 
+    sys.dont_write_bytecode = True  # a .pyc that the limit cut short would break later imports
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
