@@ -16,21 +16,21 @@ from staticgraph.executor.cache import plan_bytes
 from staticgraph.executor.plan import Plan
 from staticgraph.executor.request import Request
 from staticgraph.ir.dims import Atom
-from staticgraph.ir.extents import SPREAD, Family, NeedsFixedSize, Sizes
+from staticgraph.ir.extents import Family, NeedsFixedSize, Sizes
 
 logger = logging.getLogger("staticgraph")
 
-_SMALL = 8  # the top of the first range of sizes
-_RANGE = 32  # how many times larger the top of each later one is
+_TYPICAL_SIZES = {8: 4, 256: 64}  # by the top of each range
+_RANGE = 32  # how many times larger the top of each range is than that of the one before
 _REFUSAL_BYTES = 16 << 10
 
 
 def _typical(size: int) -> int:
     """What the plans are tuned for whose sizes are from 2 to 8, to 256, to 8,192 and so on."""
-    top = _SMALL
+    top = min(_TYPICAL_SIZES)
     while top < size:
         top *= _RANGE
-    return {_SMALL: _SMALL // 2, _SMALL * _RANGE: top // SPREAD}.get(top, top // (2 * SPREAD))
+    return _TYPICAL_SIZES.get(top, top // 8)
 
 
 class Opening(NamedTuple):

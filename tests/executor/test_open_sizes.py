@@ -146,7 +146,9 @@ def test_repeated_layers_share_what_each_shape_must_plan():
             for _ in range(layers):
                 x = sg.tanh(x @ w)
         feed = {"x": np.ones((20, 16), "float32"), "w": np.ones((16, 16), "float32")}
-        return sum(len(body.draft.calls) for body in sg.Executor().prepare(main, feed, [x], None)[2].runner.bodies)
+        return sum(
+            len(library.subroutines) for library in sg.Executor().prepare(main, feed, [x], None)[2].runner.bodies
+        )
 
     assert planned(2) == planned(12) == 1
 

@@ -32,13 +32,13 @@ class NativeRunner:
         if total > max_bytes():
             raise out_of_memory(*sizes(template.largest), total)
         self.words = words = template.words(sizes)
-        self.bodies = [library.body(sizes) for library in assembler.libraries.values()]
-        for library, body in zip(assembler.libraries.values(), self.bodies):
+        self.bodies = {library: library.body(sizes) for library in assembler.libraries.values()}
+        for library, body in self.bodies.items():
             for entry, number in library.entries:
                 words[entry] = body.address + body.draft.starts[number]
 
         # The arena holds the registers, then each share's part, and then the frame.
-        writers = [assembler, *(body.draft.writer for body in self.bodies)]
+        writers = [assembler, *(body.draft.writer for body in self.bodies.values())]
         self.shares = max([writer.shares for writer in writers])
         scratch_bytes = max([writer.scratch_bytes for writer in writers])
         self.first_share = padded(8 * assembler.register_count)
@@ -51,7 +51,7 @@ class NativeRunner:
         self.journal_start = frame_start + (sizes(template.journal.memory.offset) if template.journal else 0)
         self.outputs, self.environments = sizes(template.outputs), template.environments
         self.packings = template.packings
-        self.sites = Sites(assembler.sites, sizes)
+        self.sites = Sites(assembler.sites, sizes, self.bodies)
         self.callback = Callback(self.sites)
         words[machine.SHARE_COUNT], words[machine.CALLBACK] = self.shares, id(self.callback)
         self.entry, self.address = _Entry(template.entry.address), words.ctypes.data
@@ -66,7 +66,9 @@ class NativeRunner:
     def own_bytes(self) -> int:
         """About how much memory it holds beside its template's."""
         return (
-            _BYTES_PER_RUNNER + self.words.nbytes + sum([body.words.nbytes + _BYTES_PER_BODY for body in self.bodies])
+            _BYTES_PER_RUNNER
+            + self.words.nbytes
+            + sum([body.words.nbytes + _BYTES_PER_BODY for body in self.bodies.values()])
         )
 
     def run(self, feeds: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,7 +26,7 @@ from staticgraph.passes.lower.step import sized_op
 from staticgraph.passes.tiling.shares import longest_share, piece_count
 
 if TYPE_CHECKING:
-    from staticgraph.executor.native.runtime.subroutines import Library
+    from staticgraph.executor.native.runtime.subroutines import Body, Library
 
 Address = tuple[int, int]  # a register, and a constant to add
 
@@ -55,7 +55,7 @@ class NativeSite(Site):
         longest = sum(call.weight * (call.longest_share or longest_share(call.shares)) for call in calls)
         self.longest_share = longest / sum(call.weight for call in calls)
 
-    def sized(self, sizes: Sizes) -> NativeSite:
+    def sized(self, sizes: Sizes, bodies: Mapping[Library, Body]) -> NativeSite:
         details = self.details
         if isinstance(details, NativeKernel):
             details = details.sized(sizes)
@@ -64,7 +64,7 @@ class NativeSite(Site):
         site = replace(self, details=details, flops=sizes(self.flops), output=str(sizes(self.spec) or ""))
         if self.subroutine is not None:
             library, number = self.subroutine
-            site.count_pieces(library.body(sizes).draft.calls[number])
+            site.count_pieces(bodies[library].draft.calls[number])
         return site
 
     def failure(self, status: int, value: int) -> Exception:
@@ -80,11 +80,11 @@ class NativeSite(Site):
 class Sites(dict[int, NativeSite]):
     """A plan's sites at one shape's sizes, by number. Each is worked out when it is first asked for."""
 
-    def __init__(self, sites: Sequence[NativeSite], sizes: Sizes) -> None:
-        self._sites, self._sizes = sites, sizes
+    def __init__(self, sites: Sequence[NativeSite], sizes: Sizes, bodies: Mapping[Library, Body]) -> None:
+        self._sites, self._sizes, self._bodies = sites, sizes, bodies
 
     def __missing__(self, number: int) -> NativeSite:
-        return self.setdefault(number, self._sites[number].sized(self._sizes))
+        return self.setdefault(number, self._sites[number].sized(self._sizes, self._bodies))
 
 
 class Callback:
