@@ -119,7 +119,7 @@ class StaticFunction(Guarded, Generic[P, R]):
     def _names(self, count: int, keywords: Sequence[str]) -> list[str]:
         return [*(self._parameters[i] if i < len(self._parameters) else f"input_{i}" for i in range(count)), *keywords]
 
-    @without_collection  # a finalizer would pass for the function's own code
+    @without_collection
     def _trace(self, arguments: Arguments, names: list[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
         tracer, conversion, settings = Tracer(arguments.tensors), Conversion(), _settings()
         try:

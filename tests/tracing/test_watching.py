@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import cProfile
+import ctypes
 import datetime
+import gc
 import importlib.util
 import io
 import itertools
@@ -21,6 +23,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.tracing.convert import runtime
+from staticgraph.tracing.watch.hook import Hook
 
 X = sg.to_tensor([1.0, 2.0], "float64")
 
@@ -307,6 +310,38 @@ def follows_a_property():
     c = Scaled()
     f = convert(lambda x: x * c.scale)
     return [f(X).tolist() for c.k in (1, 2, 2)] == [[1, 2], [2, 4], [2, 4]], f.cache_info().misses
+
+
+def test_a_fault_in_watching_costs_a_trace_and_no_wrong_result(monkeypatch):
+    monkeypatch.setattr(Hook, "look_ahead", lambda *_: 1 / 0)
+    assert follows_a_property() == (True, 3)
+
+
+def test_a_buffer_that_numpy_cannot_read_is_watched():
+    pointers = (ctypes.CFUNCTYPE(None) * 1)()
+    f = convert(lambda x: x * bool(pointers[0]))
+    assert f(X).tolist() == f(X).tolist() == [0, 0] and f.cache_info().misses == 1
+    pointers[0] = ctypes.CFUNCTYPE(None)(1)
+    assert f(X).tolist() == [1, 2]
+
+
+def test_finalizers_are_not_taken_for_the_functions_code():
+    class Garbage:
+        def __del__(self):
+            finalized.append(time.time())
+
+    class Doubled(sg.autograd.PyLayer):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: [[] for _ in range(5000)] and g * 2)  # enough for a collection
+
+    finalized, x = [], sg.to_tensor(1.0, stop_gradient=False)
+    f = convert(Doubled.apply)
+    y, garbage = f(x), Garbage()
+    garbage.cycle, garbage = garbage, None
+    with warnings.catch_warnings(action="error"):
+        y.backward()
+    gc.collect()
+    assert f(x).item() == x.grad.item() == 2 and f.cache_info().misses == 1 and finalized
 
 
 def test_a_debugger_still_sees_every_line():

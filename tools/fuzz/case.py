@@ -93,7 +93,7 @@ def _with_dynamic_dims(case):
 
 
 def _reloaded(case):
-    if case.inputs.has_python_op:
+    if case.op_types & {"custom_vjp", "fuzz_double"}:  # which are Python code
         raise Inapplicable
     return sg.Program.from_json(case.program.to_json())
 

@@ -54,7 +54,7 @@ class Recorded(Sized):
     """With `is_dynamic`, the script's dynamic dims stay open. If it has none, some of its feeds' dims are opened."""
 
     def __init__(self, sizes, is_dynamic=False):
-        self.sizes, self.is_dynamic, self.has_python_op = sizes, is_dynamic, False
+        self.sizes, self.is_dynamic = sizes, is_dynamic
         self.initial, self.bad_feeds = {}, {}
         # An empty feed tells each symbol's size, which the others may hold only in a sum or a product.
         self.feeds = {name: np.zeros((size, 0), "float32") for name, size in sizes.items()}
@@ -88,7 +88,6 @@ class Recorded(Sized):
         return sg.vmap(function, axes)(*xs)
 
     def doubled_in_python(self, x):
-        self.has_python_op = True
         return _doubling()(x)
 
     def failing_at_first(self):

@@ -13,6 +13,7 @@ from typing import Any
 from staticgraph.eager.tensor import Tensor, augment
 from staticgraph.errors import Error, Source, UnsupportedError, user_source
 from staticgraph.ir import nests
+from staticgraph.ir.collector import without_collection
 from staticgraph.ir.context import context, using
 from staticgraph.ir.graph import Variable
 from staticgraph.nn.layer import Layer
@@ -46,6 +47,7 @@ class Conversion:
         self.rebinds_a_leaf: Source | None = None  # a `w -= step`, which under `no_grad` would change `w` in place
         self._reads_mode: list[Layer] = []
 
+    @without_collection  # a finalizer would pass for the function's own code
     def run(self, function: Callable[[], Any]) -> Any:
         """Call `function` with its code converted and watched."""
         try:

@@ -30,7 +30,7 @@ _ENGINE = ("ir", "ops", "autodiff", "eager", "executor", "passes", "tracing", "e
 _MUTED = ("logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib", "pdb", "bdb", "traceback", "pprint")
 _OWN_MUTED = ("staticgraph.tracing.watch.", "staticgraph.tracing.convert.source")
 _FOR_THE_USER = ("staticgraph.tracing.convert.runtime", "staticgraph.tracing.convert.builtins")
-_OUR_EXTRAS = ("torch", "jax", "onnx")
+_OUR_EXTRAS = ("torch", "jax", "onnx", "llvmlite")
 _ELSEWHERE = ("concurrent", "multiprocessing", "subprocess", "socket", "sqlite3")
 _OUTSIDE = {
     "the clock": "time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time process_time_ns "
@@ -108,6 +108,12 @@ class Hook:
         self._previous(frame, event, argument)
 
     def _see(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        try:
+            self._handle(frame, event, argument)
+        except Exception as error:  # Python would drop the hook, and raise it in the watched code
+            self.reads.line, self.reads.unrepeatable = None, f"its code could not be watched ({error!r})"
+
+    def _handle(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if self._muted_by is not None:
             if frame is self._muted_by and (event == "return" or (argument is print and event != "c_call")):
                 self._muted_by = None

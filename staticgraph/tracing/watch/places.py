@@ -178,7 +178,10 @@ class Memory(Place):
         super().__init__(holder, Memory, name)
 
     def array(self) -> np.ndarray:
-        return np.asarray(self.holder if isinstance(self.holder, np.ndarray) else memoryview(self.holder))
+        try:
+            return np.asarray(self.holder if isinstance(self.holder, np.ndarray) else memoryview(self.holder))
+        except (ValueError, NotImplementedError):  # a format that NumPy lacks, such as a pointer's
+            return np.frombuffer(self.holder, "uint8")
 
     def read(self) -> Any:
         array = self.array()
