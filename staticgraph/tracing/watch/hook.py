@@ -6,7 +6,6 @@ that its bytecode could read. Debuggers and coverage tools use the trace functio
 
 from __future__ import annotations
 
-import functools
 import gc
 import io
 import random
@@ -51,17 +50,6 @@ def module_of(frame: types.FrameType) -> str:
 
 def source_of(frame: types.FrameType, line: int | None = None) -> Source:
     return Source(f"{frame.f_code.co_filename}:{line or frame.f_lineno}")
-
-
-def _module_of_owner(method: Any) -> str:
-    owner = type(method.__self__)
-    return owner.__module__ if owner.__flags__ & IMMUTABLE_TYPE else "builtins"
-
-
-@functools.cache
-def _may_read_anything(module: str) -> bool:
-    """Whether the C functions of this module may look into an object unseen."""
-    return module == "_pickle" or (is_users(module) and module.partition(".")[0] not in _OUR_EXTRAS)
 
 
 def users_frame(frame: types.FrameType | None, through: tuple[str, ...] = ()) -> types.FrameType | None:
@@ -109,26 +97,34 @@ class Hook:
 
     def _see(self, frame: types.FrameType, event: str, argument: Any) -> None:
         try:
-            self._handle(frame, event, argument)
+            if self._muted_by is not None:
+                if frame is self._muted_by and (event == "return" or (argument is print and event != "c_call")):
+                    self._unmute(argument)
+            elif event == "call":
+                module = frame.f_globals.get("__name__")
+                (self._handlers.get(module) or self._handler_for(module))(frame)
+            elif event == "c_call":
+                if argument is print:
+                    self._muted_by = frame
+                elif argument.__name__ in _C_FUNCTIONS:
+                    self._see_builtin(frame, argument)
+                elif self._handlers.get(frame.f_globals.get("__name__")) is not self._on_engine_call:
+                    self._see_extension(frame, argument)
         except Exception as error:  # Python would drop the hook, and raise it in the watched code
             self.reads.line, self.reads.unrepeatable = None, f"its code could not be watched ({error!r})"
 
-    def _handle(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if self._muted_by is not None:
-            if frame is self._muted_by and (event == "return" or (argument is print and event != "c_call")):
-                self._muted_by = None
-                if isinstance(argument, types.ModuleType):  # from `import_module`
-                    self.reads.reach(argument, Use.NONE)
-        elif event == "call":
-            module = frame.f_globals.get("__name__")
-            (self._handlers.get(module) or self._handler_for(module))(frame)
-        elif event == "c_call":
-            if argument is print:
-                self._muted_by = frame
-            elif argument.__name__ in _C_FUNCTIONS:
-                self._see_builtin(frame, argument)
-            elif _may_read_anything(argument.__module__ or _module_of_owner(argument)) and users_frame(frame):
-                self.reads.note_everything()
+    def _unmute(self, result: Any) -> None:
+        self._muted_by = None
+        if type(result) is types.ModuleType:  # from `import_module`
+            self.reads.reach(result, Use.NONE)
+
+    def _see_extension(self, frame: types.FrameType, function: Any) -> None:
+        """`pickle`, and C code that is not Python's or NumPy's, may look into any object unseen."""
+        owner = type(function.__self__)
+        module = function.__module__ or (owner.__module__ if owner.__flags__ & IMMUTABLE_TYPE else "builtins")
+        is_foreign = is_users(module) and module.partition(".")[0] not in _OUR_EXTRAS
+        if (is_foreign or module == "_pickle") and users_frame(frame) is not None:
+            self.reads.note_everything()
 
     def _handler_for(self, module: Any) -> Handler:
         package, _, rest = str(module).partition(".")
