@@ -81,12 +81,16 @@ def _watching_fallbacks(counts):
             raise error
 
 
+def _dynamic_form(case, settings):
+    return case.dynamic if case.sizes or "dynamic" in settings.variants else None
+
+
 def _compiled(cases, settings, counts):
     """What the back end gives for each case. Where it can, one program with dynamic dims serves them all."""
     first, verifying = cases[0], Tuning(after_pass=_verify_if_changed)
     if settings.backend != "native":
         return [case.observe(sg.Executor(settings.backend, tuning=verifying)) for case in cases]
-    dynamic = first.dynamic if first.sizes or "dynamic" in settings.variants else None
+    dynamic = _dynamic_form(first, settings)
     tuning = SPLITTING_EVERYTHING if settings.splits_everything else verifying
 
     def observe(executor, case):
@@ -147,11 +151,15 @@ def _compare(way, case, reference, seen):
 def check(build, settings):
     """Raise Mismatch if any way of running differs from the reference. Returns counts of what was compared."""
     cases = [Case(build, settings.runs, sizes) for sizes in settings.sizes]
+    variants = settings.variants
+    if cases[0].inputs.has_jacobian and _dynamic_form(cases[0], settings):
+        # At fixed sizes a Jacobian leaves out products with 0, which may be -0.0 or NaN. So it is another program.
+        cases, variants = [case.dynamic for case in cases], [way for way in variants if way not in ("eager", "dynamic")]
     counts = Counter([settings.backend, *(f"op {op_type}" for op_type in cases[0].op_types)])
     for case, seen in zip(cases, _compiled(cases, settings, counts)):
         reference = _reference(case, [name.removeprefix("with ") for name in counts])
         _compare(settings.backend, case, reference, seen)
-        for way in settings.variants if case is cases[0] else ():
+        for way in variants if case is cases[0] else ():
             with suppress(Inapplicable):
                 _compare(way, case, reference, VARIANTS[way](case))
                 counts[way] += 1

@@ -55,7 +55,7 @@ class Recorded(Sized):
 
     def __init__(self, sizes, is_dynamic=False):
         self.sizes, self.is_dynamic = sizes, is_dynamic
-        self.initial, self.bad_feeds = {}, {}
+        self.initial, self.bad_feeds, self.has_jacobian = {}, {}, False
         # An empty feed tells each symbol's size, which the others may hold only in a sum or a product.
         self.feeds = {name: np.zeros((size, 0), "float32") for name, size in sizes.items()}
         super().__init__({name: sg.data(name, [name if is_dynamic else sizes[name], 0]).shape[0] for name in sizes})
@@ -82,6 +82,7 @@ class Recorded(Sized):
         return sg.gradients(target, leaves, unconnected="zero")
 
     def differentiate(self, function, *arguments):
+        self.has_jacobian |= function in (sg.jacobian, sg.hessian)
         return _differentiate(function, *arguments)
 
     def vmap(self, function, axes, *xs):
