@@ -29,7 +29,7 @@ _FLOPS_PER_SPARE_BYTE = 400  # a spare piece has sums of its own, which must cos
 _FORK_FLOPS, _FORK_FLOPS_PER_THREAD = 100_000, 8_000
 _FLOPS_PER_BYTE = 4  # that is brought to a core
 _FLOPS_PER_ELEMENT = 8  # of a pointwise op
-_MOST_EXCESS = 4  # of all the threads' weights and sums over the rows, which bounds the memory for sums
+_MAX_EXCESS = 4  # of all the threads' weights and sums over the rows, which bounds the memory for sums
 _BENEFIT_OF_THE_DOUBT = 1.2  # the guess leaves out that tiles keep their temporaries in cache
 
 
@@ -63,7 +63,7 @@ def best_cut(group: RowGroup, options: Options) -> Cut | None:
     if most < min(threads, 2):
         return None
     # Beyond `most`, threads spend more on the weights than on their rows, but so would those of a whole product.
-    count, used = tile_count(min(math.ceil(wanted), most), units, min(threads, _MOST_EXCESS * most, units))
+    count, used = tile_count(min(math.ceil(wanted), most), units, min(threads, _MAX_EXCESS * most, units))
     work = sum(map(_work, group.splits))
     tiled = work * busiest_rows(count, units, used) / units + _FLOPS_PER_BYTE * swept_bytes + _fork_flops(used)
     relative_time = tiled / _time_when_whole(group.splits, threads)

@@ -35,7 +35,8 @@ class Draft:
         self.writer = writer
         self.starts: list[int] = []  # in bytes
         self.calls: list[Sequence[Call]] = []
-        for kernel, use, writer.may_stop in subroutines:
+        for kernel, use, may_stop in subroutines:
+            writer.may_stop = may_stop
             self.starts.append(8 * len(writer.words))
             self.calls.append(kernel.sized(sizes).calls(use))
             for call in self.calls[-1]:
