@@ -13,7 +13,7 @@ from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.target import Target
 from staticgraph.ir.graph import Op
 
-_SHORT_ROW = 224
+_SHORT_ROW = 224  # of 32-bit keys; ranking takes twice as long for wider ones
 _LONG_ROW = 1 << 17  # from which a row of indices is too much for every thread's scratch to have room for
 _INDEX_BITS, _DIGIT_BITS = 32, 8
 _DIGITS, _BUCKETS = (64 - _INDEX_BITS) // _DIGIT_BITS, 1 << _DIGIT_BITS
@@ -28,7 +28,7 @@ class Argsort(NativeKernel):
 
     def calls(self, use: Use) -> list[Call]:
         is_long = self.length >= _LONG_ROW
-        if self.length <= _SHORT_ROW:
+        if self.length <= _SHORT_ROW * 32 // _integer(element_type(self.dtype)).bits:
             code = jit.load(generate_ranking, use.target, self.dtype)
         else:
             code = jit.load(generate_argsort, use.target, self.dtype, is_long)

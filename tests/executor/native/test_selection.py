@@ -39,7 +39,7 @@ def awkward_rows(length, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
 def test_argsort_is_stable_at_every_length(dtype):
-    for length in [1, 7, 224, 225, 1000] + [1 << 17] * (dtype == "float64"):
+    for length in [1, 7, 112, 224, 225, 1000] + [1 << 17] * (dtype == "float64"):
         rows = awkward_rows(length, dtype)[: 3 if length > 1000 else None]
         np.testing.assert_array_equal(evaluate("native", sg.argsort, rows), np.argsort(rows, -1, "stable"))
 
