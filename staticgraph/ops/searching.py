@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from staticgraph.ir.dims import Dim, Shape, Size, as_size, check_shape, format_shape, may_equal, shapes_may_equal
-from staticgraph.ir.dtypes import int64
+from staticgraph.ir.dtypes import float32, float64, get_default_dtype, int64, is_inexact, is_integer
 from staticgraph.ir.value import SizeLike, Value, ValueLike
 from staticgraph.ops.apply import public
 from staticgraph.ops.comparisons import isfinite, isnan
@@ -15,7 +17,7 @@ from staticgraph.ops.elementwise import maximum, minimum, where
 from staticgraph.ops.gathering import CHECK_INDEX, GATHER, SCATTER
 from staticgraph.ops.indexing import as_indices
 from staticgraph.ops.inference import expect
-from staticgraph.ops.operands import as_choice, as_real, as_value, promote
+from staticgraph.ops.operands import as_choice, as_real, as_value, cast, promote, result_dtype
 from staticgraph.ops.reductions import widened
 from staticgraph.ops.registry import composite, no_gradient
 from staticgraph.ops.sorting import argsort
@@ -24,6 +26,11 @@ from staticgraph.ops.views import concat, with_trailing_axes
 __all__ = ["interp", "searchsorted", "segment_sum"]
 
 _LONGEST_COUNTED = 64  # up to which comparing with every entry is faster than a binary search's gathers
+
+
+def _would_round_integers(*items: ValueLike) -> bool:
+    """Whether one is an array of integers, such as timestamps, that float32 could not tell apart."""
+    return any(isinstance(item, Value | np.ndarray) and is_integer(item.dtype) for item in items)
 
 
 def _count_leading(table: Value, holds: Callable[[Value], Value], shape: Shape) -> Value:
@@ -64,6 +71,8 @@ def searchsorted(a: ValueLike, v: ValueLike, side: str = "left", sorter: ValueLi
 
     >>> bins = sg.searchsorted(edges, x, side="right") - 1
     """
+    if _would_round_integers(a, v) and result_dtype(a, v) is float32:
+        a, v = cast(a, float64), cast(v, float64)
     a, v = promote(a, v)
     table = a if sorter is None else GATHER(a, as_indices(sorter))
     return _SEARCHSORTED(table, v, side=as_choice(side, ("left", "right"), "side"))
@@ -106,6 +115,11 @@ def interp(
 
     >>> rate = sg.interp(step, [0, 100, 1000], [0, 1e-3, 0])
     """
+    dtype = result_dtype(x, xp, fp, left, right)
+    if _would_round_integers(x, xp) and (dtype if is_inexact(dtype) else get_default_dtype()) is float32:
+        x, xp, fp = (cast(item, float64) for item in (x, xp, fp))
+        left, right = (None if end is None else cast(end, float64) for end in (left, right))
+        return as_value(interp(x, xp, fp, left, right, period), float32)
     x, xp, fp, left, right = promote(x, xp, fp, optional=(left, right), floating=True)
     if period is None:
         return _INTERP(x, xp, fp, left, right)

@@ -94,3 +94,19 @@ def test_writing_a_double_into_float32_warns():
 
 def test_a_long_product_with_a_broadcast_operand_keeps_its_digits():
     assert (sg.to_tensor(np.full(10**6, 0.1, "float32")) @ sg.ones([10**6])).item() == pytest.approx(1e5, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_table_of_large_integers_is_not_rounded_to_float32(backend):
+    times, heights = 2**30 + np.arange(4), np.float32([0, 1, 4, 9])
+
+    def look_up(times, heights):
+        single = sg.cast(times, "float32")
+        return (
+            sg.searchsorted(times, 2**30 + 1.5),
+            sg.searchsorted(single, times),
+            sg.interp(2**30 + 1.5, times, heights),
+        )
+
+    place, places, height = evaluate(backend, look_up, times, heights)
+    assert (place, places.tolist(), height, height.dtype) == (2, [0, 4, 4, 4], 2.5, "float32")
