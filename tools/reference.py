@@ -107,8 +107,7 @@ def entry(name, item):
         return [*lines, "A constant; [ops.md](ops.md#primitives) lists its members.", ""]
     lines += [prose(item), ""]
     if is_error:
-        builtins = [f"`{base.__name__}`" for base in item.__mro__[:-3] if base.__module__ == "builtins"]
-        lines += [f"It is also a {' and a '.join(builtins)}.", ""] if builtins else []
+        lines += [f"Its bases: {', '.join(f'`{base.__name__}`' for base in item.__bases__)}.", ""]
     elif isinstance(item, type):
         if issubclass(item, sg.nn.Layer) and item.forward is not sg.nn.Layer.forward:
             lines += [f"Called with `{parameters(item.forward)}`. {prose(item.forward)}".strip(), ""]
