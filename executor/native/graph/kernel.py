@@ -114,6 +114,11 @@ class NativeKernel(ABC):
         return tuple(map(sizes, extents_in(self)))
 
     @property
+    def serves_ranges(self) -> bool:
+        """Whether most shapes share their `sizes_key` with others."""
+        return False
+
+    @property
     def flops(self) -> int:
         return 0
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from staticgraph.executor.arrays import aligned_empty
 
+_MAX_SPARE_BYTES = 256 << 20
+
 
 class Arenas:
     """The arenas that no run is using. Popping and appending are atomic, so threads need no lock."""
@@ -22,13 +24,14 @@ class Arenas:
         if any(arena.size > 2 * max(self._needs.values()) for arena in self.idle):
             self.idle.clear()
 
-    def take(self, size: int) -> np.ndarray:
+    def take(self, size: int, may_grow: bool) -> np.ndarray:
+        """If later runs may need more, a new arena has room to spare. Pages that none reaches take no memory."""
         try:
             arena = self.idle.pop()
             if arena.size >= size:
                 return arena
-            size = max(size, arena.size + arena.size // 8)  # or sizes that creep up would need new pages at each run
             del arena
         except IndexError:
             pass
-        return aligned_empty((size,), np.dtype("uint8"))
+        spare = min(size, _MAX_SPARE_BYTES) if may_grow else 0
+        return aligned_empty((size + spare,), np.dtype("uint8"))

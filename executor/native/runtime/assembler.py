@@ -130,7 +130,7 @@ class Assembler(CallWriter):
 
     def library(self, kernel: NativeKernel, site: int) -> Library:
         sizes = list(dict.fromkeys(size // common_factor(size) for size in extents_in(kernel)))
-        return self.libraries.setdefault(frozenset(sizes), Library(sizes))
+        return self.libraries.setdefault((frozenset(sizes), kernel.serves_ranges), Library(sizes))
 
     # Control flow
 

@@ -31,6 +31,7 @@ class NativeRunner:
         self.arena_bytes, total = sizes(template.frame_bytes), sizes(template.total_bytes)
         if total > max_bytes():
             raise out_of_memory(*sizes(template.largest), total)
+        self.has_open_sizes = bool(sizes.symbols)
         self.words = words = template.words(sizes)
         self.bodies = {library: library.body(sizes) for library in assembler.libraries.values()}
         for library, body in self.bodies.items():
@@ -76,7 +77,7 @@ class NativeRunner:
             POOL.grow(self.shares, self.template.target)
         try:
             fetches = [np.empty(shape, dtype) for shape, dtype in self.outputs]
-            arena = self.arenas.take(self.size)
+            arena = self.arenas.take(self.size, self.has_open_sizes)
         except MemoryError:
             raise out_of_memory(*self.sizes(self.template.largest)) from None
         if self.journal is not None:

@@ -58,10 +58,14 @@ class Matmul(NativeKernel):
     def sizes_key(self, sizes: Sizes) -> Hashable:
         return self._capacities(sizes) or sizes(self.product)
 
+    @property
+    def serves_ranges(self) -> bool:
+        return type(self.product.n[0]) is int
+
     def _capacities(self, sizes: Sizes) -> tuple[int, ...]:
         """Of its open sizes, if it can be planned for a range of each."""
         found = tuple(map(open_sizes.capacity, map(sizes, open_sizes.open_sizes(self.product))))
-        return found if all(found) and type(self.product.n[0]) is int else ()
+        return found if self.serves_ranges and all(found) else ()
 
     @property
     def flops(self) -> int:

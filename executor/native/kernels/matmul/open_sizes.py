@@ -5,7 +5,6 @@ The nest is planned for the top of each range. Its counts and offsets are extent
 
 from __future__ import annotations
 
-import functools
 import operator
 
 from staticgraph.executor.native.kernels.matmul.product import Product
@@ -18,11 +17,9 @@ def open_sizes(product: Product) -> list[int]:
     return [level[0] for level in (*product.batch, product.m, *product.k) if type(level[0]) is not int]
 
 
-@functools.lru_cache(4096)
 def capacity(size: int) -> int:
-    """The next of 12, 16, 24, 32, 48 and so on; 0 for a size that is too small to have a range."""
-    power = 1 << (size - 1).bit_length()
-    return 0 if size < _MIN_SIZE else power * 3 // 4 if size <= power * 3 // 4 else power
+    """The next power of two; 0 for a size that is too small to have a range."""
+    return 0 if size < _MIN_SIZE else 1 << (size - 1).bit_length()
 
 
 def bounded(product: Product, capacities: tuple[int, ...]) -> Product:
