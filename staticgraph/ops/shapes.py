@@ -266,6 +266,23 @@ def _margins(x: Value, axis: int, before: Size, after: Size, mode: str) -> list[
     return [slice_axis(x, axis, before - 1 + skipped, before, -1), slice_axis(x, axis, size - 1 - skipped, after, -1)]
 
 
+def _padded_from_itself(x: Value, sides: Sequence[tuple[int, Size, Size]], mode: str) -> Value:
+    """The margins of an image come from `x`, and not from a copy that is padded along one axis, so it moves once."""
+    if not sides:
+        return x
+    (axis, before, after), *others = sides
+    size = x.shape[axis]
+    expect(size != 0, f"elements along axis {axis} to pad with", x)
+    if not (dims.is_static((before, after, size)) and max(before, after) < size):
+        x = gather_axis(x, _PAD_SOURCES[mode](IOTA(size=before + size + after) - before, size), axis)
+        return _padded_from_itself(x, others, mode)
+    first, last = _margins(x, axis, before, after, mode)
+    if len(others) > 1:  # each further axis would triple the parts
+        return _padded_from_itself(CONCAT(first, x, last, axis=axis), others, mode)
+    x, first, last = (_padded_from_itself(part, others, mode) for part in (x, first, last))
+    return CONCAT(first, x, last, axis=axis)
+
+
 @composite("pad")
 def _PAD(x: Value, constant_values: Value, pad_width: Shape, mode: str) -> Value:
     as_choice(mode, _PAD_MODES, "mode")
@@ -273,21 +290,13 @@ def _PAD(x: Value, constant_values: Value, pad_width: Shape, mode: str) -> Value
     widths = [check_shape(pair) for pair in pad_width]
     if mode == "constant" and constant_values is None:
         return ASSIGN(pad_with_zeros(x, widths))
-    for axis, (before, after) in enumerate(widths):
-        if before == 0 and after == 0:
-            continue
-        if mode == "constant":
-            fills = [constant_values] * 2 if constant_values.ndim == 0 else spread(constant_values, (x.ndim, 2))[axis]
-            first, last = (spread(fill, replaced(x.shape, axis, n)) for fill, n in zip(fills, (before, after)))
-            x = CONCAT(first, x, last, axis=axis)
-        else:
-            size = x.shape[axis]
-            expect(size != 0, f"elements along axis {axis} to pad with", x)
-            if dims.is_static((before, after, size)) and max(before, after) < size:
-                first, last = _margins(x, axis, before, after, mode)
-                x = CONCAT(first, x, last, axis=axis)
-            else:
-                x = gather_axis(x, _PAD_SOURCES[mode](IOTA(size=before + size + after) - before, size), axis)
+    sides = [(axis, before, after) for axis, (before, after) in enumerate(widths) if before != 0 or after != 0]
+    if mode != "constant":
+        return ASSIGN(_padded_from_itself(x, sides, mode))
+    for axis, before, after in sides:
+        fills = [constant_values] * 2 if constant_values.ndim == 0 else spread(constant_values, (x.ndim, 2))[axis]
+        first, last = (spread(fill, replaced(x.shape, axis, n)) for fill, n in zip(fills, (before, after)))
+        x = CONCAT(first, x, last, axis=axis)
     return ASSIGN(x)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import functools
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
 from staticgraph.executor.native.graph.layout import covers_once
 from staticgraph.executor.native.graph.nodes import Node, View
+from staticgraph.ir.dataflow import use_counts
 from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Block, Variable
 
@@ -18,12 +20,16 @@ class Donor:
     """It follows the translation of a block, op by op."""
 
     def __init__(self, region: Region, block: Block, views: dict[Variable, View]) -> None:
-        self.region, self.views, self.position = region, views, 0
+        self.region, self.block, self.views, self.position = region, block, views, 0
         self.last_use = {x: i for i, op in enumerate(block.ops) for x in op.operands}
         self.last_use.update(dict.fromkeys(block.outputs, len(block.ops)))
         self.aliases: dict[Node, list[Variable]] = defaultdict(list)
         for variable in views:
             self.note(variable)
+
+    @functools.cached_property
+    def uses(self) -> Counter[Variable]:
+        return use_counts(self.block)
 
     def note(self, variable: Variable) -> None:
         node = self.views[variable].node

@@ -6,6 +6,7 @@ A group has one index space: outer indices, and inner ones if it has reductions,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from staticgraph.executor.native.graph.kernel import MAX_ARGUMENTS, NativeKernel
@@ -26,6 +27,7 @@ from staticgraph.ir.extents import divides, typical
 from staticgraph.passes.tuning import Tuning
 
 Access = tuple[Node, Layout]  # a node, and which of its elements each point of a group's index space means
+Time = tuple[float, ...]  # so that there is always room for one between two others
 
 _ROOTS_ONLY = frozenset({*RUNNING, "scatter"})
 _MAX_VALUES = 160
@@ -40,7 +42,8 @@ _SIBLINGS_TRIED = 4
 
 class Group:
     def __init__(self, root: Node, tuning: Tuning) -> None:
-        self.root, self.time, self.tuning = root, root.position, tuning
+        self.root, self.tuning = root, tuning
+        self.time: Time = (root.position, math.inf)  # every group that reads this one has a later time
         self.size = root.size  # of the index space
         self.inner = 0
         self.cuts: frozenset[int] = frozenset()
@@ -306,13 +309,22 @@ def _mark(node: Node) -> None:
         node.recompute = (cost, streams)
 
 
-def _join_sibling(node: Node, before: int) -> Group | None:
+def _join_sibling(node: Node, before: Time) -> Group | None:
     for source, layout in node.inputs:
         if source.size not in (0, 1) and typical(layout.size) <= typical(source.size):
             for group in list(source.readers)[: -_SIBLINGS_TRIED - 1 : -1]:
                 if group.time < before and source in group.loads and group.take_sibling(node):
                     return group
     return None
+
+
+def _just_before(time: Time, node: Node) -> Time:
+    return (*time[:-1], node.position, math.inf)
+
+
+def _adds_up_chunks(node: Node) -> bool:
+    """Whether it is the second step of a reduction."""
+    return node.op in REDUCTIONS and node.inputs[0].node.op == node.op
 
 
 def fuse(region: Region) -> list[Group]:
@@ -333,11 +345,13 @@ def fuse(region: Region) -> list[Group]:
             for reader in [reader for reader in node.readers if reader is not group]:
                 reader.take_recomputed(node)
         if group is None or not group.take_producer(node):
-            before = len(nodes) if group is None else group.time
+            before = (math.inf,) if group is None else group.time
             group = _join_sibling(node, before) if node.is_fusible and node.op not in _ROOTS_ONLY else None
         if group is None:
             group = Group(node, region.tuning)
             groups.append(group)
+            if _adds_up_chunks(node) and node.readers:  # it waits, so that its chunks can join another sum's
+                group.time = _just_before(min(reader.time for reader in node.readers), node)
             if node.is_fusible:
                 fits = group.add(node, identity(node.size), node.inner)
                 assert fits, node.op
@@ -345,4 +359,4 @@ def fuse(region: Region) -> list[Group]:
                 group.require(node.sources)
         node.group = group
         node.is_stored = node in results or any(reader is not group for reader in node.readers)
-    return groups[::-1]
+    return sorted(groups, key=lambda group: group.time)

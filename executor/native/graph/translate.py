@@ -30,6 +30,7 @@ from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Block, Op, Variable
 from staticgraph.ops.registry import Kind
 from staticgraph.ops.views import inverse_permutation, replaced
+from staticgraph.passes.rewriter.rules import made_by
 
 _MIN_REUSE = 8
 
@@ -188,13 +189,36 @@ def _assembled(region: Region, output: Variable, pieces: Sequence[tuple[View, La
 
 
 def _concat(region: Region, op: Op, operands: list[View]) -> View:
-    (output,), axis, start, pieces = op.outputs, op.attrs["axis"], 0, []
+    (output,), axis, start = op.outputs, op.attrs["axis"], 0
+    pieces, moved = [], []
     for view, part in zip(operands, op.operands):
         if part.size:
             starts = replaced((0,) * part.ndim, axis, start)
-            pieces.append((view, layouts.region(output.shape, starts, (1,) * part.ndim, part.shape)))
+            place = layouts.region(output.shape, starts, (1,) * part.ndim, part.shape)
+            inner = made_by(part, "concat")
+            is_nested = inner is not None and inner.attrs["axis"] != axis and region.donor.uses[part] == 1
+            if is_nested and _move_pieces(view.node, place):
+                moved += view.node.sources
+            else:
+                pieces.append((view, place))
         start += part.shape[axis]
-    return _assembled(region, output, pieces)
+    pieces.sort(key=lambda piece: -typical(piece[1].size))  # a value is fused with the first piece that reads it
+    whole = _assembled(region, output, pieces)
+    for piece in moved:
+        piece.buffer = whole.node.buffer
+    whole.node.sources += moved
+    return whole
+
+
+def _move_pieces(whole: Node, place: Layout) -> bool:
+    """Aim the pieces of an array at its place in a larger one, if they can all be."""
+    places = [layouts.compose(place, cast(Layout, piece.place)) for piece in whole.sources]
+    for piece, new in zip(whole.sources, places):
+        if new is None or not layouts.nest(cuts(new) | cuts(piece.inputs[0].layout)):
+            return False
+    for piece, new in zip(whole.sources, places):
+        piece.place = new
+    return True
 
 
 def _unslice(region: Region, op: Op, operands: list[View]) -> View:
