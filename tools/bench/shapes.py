@@ -1,7 +1,7 @@
 """What changing shapes cost: `python -m tools.bench.shapes`.
 
-Each model trains on batches that all differ in shape, on those same batches again, and with a plan made for each shape.
-The first step, which plans and compiles, is left out of all three.
+Each model trains on batches that differ in shape. Each batch runs twice in a row, first as a new shape and then as a
+known one, so that a noisy host slows both alike. The very first step, which plans and compiles, is left out.
 """
 
 import time
@@ -69,18 +69,20 @@ def measure(model, compared=8):
     for exe in (ours, per_shape):
         exe.run(startup)
         epoch(exe, batches[:1])
-    first, again = epoch(ours, batches[1:]), epoch(ours, batches[1:])
+    first, again = np.mean([[epoch(ours, [feed]) for _ in range(2)] for feed in batches[1:]], axis=0)
     planned = epoch(per_shape, batches[1 : 1 + compared])
     rounds = [[epoch(exe, batches[:compared]) for exe in (ours, per_shape)] for _ in range(5)]
     return first, again, planned, float(np.median([a / b for a, b in rounds]))
 
 
 def main():
-    print("| model | new shapes, ms | seen shapes, ms | a plan for each new shape, ms | seen, against those plans |")
-    print("|---|---|---|---|---|")
+    print(
+        "| model | new shapes, ms | known shapes, ms | ratio | a plan for each shape: ms when new | known, against it |"
+    )
+    print("|---|---|---|---|---|---|")
     for name, model in MODELS.items():
         first, again, planned, ratio = measure(model)
-        print(f"| {name} | {first:.1f} | {again:.1f} | {planned:.0f} | {ratio:.2f} |", flush=True)
+        print(f"| {name} | {first:.1f} | {again:.1f} | {first / again:.2f} | {planned:.0f} | {ratio:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
