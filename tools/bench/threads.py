@@ -7,9 +7,12 @@ thread: the speed-up if only arithmetic counted.
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
+import multiprocessing
 import sys
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -37,7 +40,17 @@ def longest_share(sites: Sequence[Site]) -> float:
     return longest / work if work else 1.0
 
 
+@functools.cache
+def _planning_process() -> ProcessPoolExecutor:
+    """Plans without code stay in the back end's caches, so the process that makes them must never run one."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def longest_shares(name: str, counts: Iterable[int], **sizes: int) -> dict[int, float]:
+    return _planning_process().submit(_longest_shares, name, list(counts), sizes).result()
+
+
+def _longest_shares(name: str, counts: Sequence[int], sizes: dict[str, int]) -> dict[int, float]:
     model: Any
     if name in MODELS:
         main, _, loss = Staticgraph().build(model := MODELS[name]("float32", **sizes))
