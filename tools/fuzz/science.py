@@ -1,6 +1,6 @@
 """The families of special functions, array utilities, linear algebra, transforms, resizing and volumes."""
 
-from tools.fuzz.writer import FLOATS, INTS
+from tools.fuzz.writer import FLOATS, INTS, require
 
 _ANYWHERE = "erfc ndtr log_ndtr arcsinh hardsigmoid hardswish".split()
 _WITHIN_ONE = "erfinv arctanh".split()
@@ -139,6 +139,7 @@ def volumes(w):
 def sequence_loss(w):
     x = w.pick(FLOATS, where=lambda x: x.ndim == 3 and all(x.shape) and x.shape[2] > 1 and x.shape[0] < 20)
     time, batch, classes = x.shape
+    require(classes - 1)  # at every size
     targets = f"{w.shaped((batch, 3), 'int64')} % {classes - 1} + 1"
     frames, lengths = (f"{w.shaped((batch,), 'int64')} % {most + 1}" for most in (time, 3))
     return w.let(f"sg.ctc_loss(sg.log_softmax({x}), {targets}, {frames}, {lengths}, zero_infinity=True)")
