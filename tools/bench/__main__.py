@@ -17,6 +17,7 @@ import numpy as np
 from tools.bench.kits import KITS
 from tools.bench.measuring import Figures, check_losses, in_new_process, medians, time_steps
 from tools.bench.models import MODELS
+from tools.bench.options import race_parser
 
 OURS = "staticgraph"
 
@@ -62,25 +63,18 @@ def draw(table: dict[str, dict[str, Figures]], path: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS), help=f"among {', '.join(MODELS)}; default all")
-    parser.add_argument("--sizes", type=json.loads, default={}, help="such as '{\"batch\": 1000}'")
+    parser = race_parser("tools.bench", __doc__, MODELS, KITS, rounds=3, seconds=1.0)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.0, help="of timed steps in each process")
     parser.add_argument("--chart", metavar="PNG", help="also draw the speed-ups")
-    parser.add_argument("--only", choices=KITS, help="measure one framework in this process, and print JSON")
     options = parser.parse_args()
-    if unknown := set(options.models) - set(MODELS):
-        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
     if options.only:
-        for name in options.models:
+        for name in options.names:
             print(json.dumps(measure(options.only, name, options)))
         return
     print("| model | ours, ms | JAX | PyTorch | speed-up | first step, s: cold / warm / JAX | MB: ours / peer |")
     print("|---" * 7 + "|")
     table = {}
-    for name in options.models:
+    for name in options.names:
         results = table[name] = compare(name, options)
         ours, peers = results[OURS], [f"{best_peer(results, 'ms', family):.3g}" for family in ("JAX", "PyTorch")]
         cells = [f"`{name}`", f"{ours['ms']:.3g}", *peers, f"**{best_peer(results, 'ms') / ours['ms']:.2f}**"]

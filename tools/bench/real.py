@@ -13,6 +13,7 @@ import tempfile
 import time
 
 from tools.bench.measuring import Figures, check_losses, in_new_process, medians, time_steps
+from tools.bench.options import race_parser
 
 NAMES = ("resnet18", "mobilenet", "unet", "bert", "lora", "long")
 OURS = "staticgraph"
@@ -40,23 +41,15 @@ def compare(name: str, options: argparse.Namespace) -> list[Figures]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench.real", description=__doc__)
-    parser.add_argument("models", nargs="*", default=NAMES, help=f"among {', '.join(NAMES)}; default all")
-    parser.add_argument("--sizes", type=json.loads, default={}, help="such as '{\"batch\": 3}'")
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=2.0, help="of timed steps in each process")
-    parser.add_argument("--only", choices=SIDES, help="measure one side in this process, and print JSON")
-    options = parser.parse_args()
-    if unknown := set(options.models) - set(NAMES):
-        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+    options = race_parser("tools.bench.real", __doc__, NAMES, SIDES, rounds=1, seconds=2.0).parse_args()
     if options.only:
-        for name in options.models:
+        for name in options.names:
             print(json.dumps(measure(options.only, name, options)))
         return
     print("| model | ours, ms | PyTorch | speed-up | first step, s: ours / PyTorch | MB: ours / PyTorch |")
     print("|---" * 6 + "|")
     speed_ups = []
-    for name in options.models:
+    for name in options.names:
         ours, peer = compare(name, options)
         speed_ups.append(peer["ms"] / ours["ms"])
         cells = [f"`{name}`", f"{ours['ms']:.0f}", f"{peer['ms']:.0f}", f"**{speed_ups[-1]:.2f}**"]

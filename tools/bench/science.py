@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from tools.bench.measuring import in_new_process
+from tools.bench.options import race_parser
 from tools.bench.science_jobs import JOBS, Job
 
 Make = Callable[[Any], Job]
@@ -94,21 +95,13 @@ def compare(name: str, options: argparse.Namespace) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench.science", description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=f"among {', '.join(JOBS)}; default all")
-    parser.add_argument("--sizes", type=json.loads, default={}, help="such as '{\"points\": 1000}'")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.0, help="of timed steps in each process")
-    parser.add_argument("--only", choices=SIDES, help="measure one side in this process, and print JSON")
-    options = parser.parse_args()
-    if unknown := set(options.jobs) - set(JOBS):
-        parser.error(f"unknown jobs: {', '.join(sorted(unknown))}")
+    options = race_parser("tools.bench.science", __doc__, JOBS, SIDES, rounds=3, seconds=1.0).parse_args()
     if options.only:
-        for name in options.jobs:
+        for name in options.names:
             print(json.dumps(measure(options.only, name, options)))
         return
     print("| job | | ours, ms | JAX | speed-up | first step, s: ours / JAX |\n" + "|---" * 6 + "|")
-    speed_ups = [compare(name, options) for name in options.jobs]
+    speed_ups = [compare(name, options) for name in options.names]
     print(f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(speed_ups):.2f}")
 
 
