@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from staticgraph.executor.backend import OpenBackend, Settings
-from staticgraph.executor.cache import plan_bytes
 from staticgraph.executor.plan import Plan
 from staticgraph.executor.request import Request
 from staticgraph.ir.dims import Atom
@@ -88,7 +87,7 @@ class Attempt:
             runner = new_runner(sizes)
             return first.with_runner(runner, runner.own_bytes)
 
-        self.new_plan, self.bytes = new_plan, plan_bytes(step)
+        self.new_plan, self.bytes = new_plan, first.bytes
 
     def sizes_if_served(self, values: Sequence[int]) -> Sizes | None:
         sizes = Sizes(self.family, values)

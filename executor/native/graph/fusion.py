@@ -231,11 +231,9 @@ def _extended(layout: Layout, inner: int) -> Layout:
 def _outer_part(layout: Layout, inner: int) -> Layout | None:
     """The layout over the outer indices, if it does not depend on the inner ones."""
     size, stride = layout.modes[-1] if layout.modes else (1, 0)
-    return (
-        None
-        if stride or not divides(inner, size)
-        else layout_of([*layout.modes[:-1], (size // inner, 0)], layout.offset)
-    )
+    if stride or not divides(inner, size):
+        return None
+    return layout_of([*layout.modes[:-1], (size // inner, 0)], layout.offset)
 
 
 def _expand(
