@@ -18,6 +18,7 @@ from staticgraph.autodiff.calls import Call
 from staticgraph.autodiff.results import can_be_recorded, derivatives, in_a_program, one_float, require_real
 from staticgraph.autodiff.taylor.first_order import has_diagonal_jacobian, sum_present, unrepeated
 from staticgraph.autodiff.taylor.walk import Jet, TaylorWalk, labelled, path_between
+from staticgraph.ir.graph import serials
 from staticgraph.ir.value import Value
 from staticgraph.ops.apply import public
 from staticgraph.ops.creation import eye, ones_like, or_zeros
@@ -35,9 +36,9 @@ class Curvature(NamedTuple):
     factor: Value | None
 
 
-def _jets(call: Call, origin: Any, tangents: Sequence[tuple[Value, Value]], order: int) -> list[Jet]:
+def _jets(call: Call, origin: Any, tangents: Sequence[tuple[Value, Value]], order: int, first: int) -> list[Jet]:
     """The outputs' derivatives as the operands move in a straight line."""
-    walk = TaylorWalk(order)
+    walk = TaylorWalk(order, own_since=first)
     for operand, tangent in tangents:
         walk.seed(operand, [tangent])
     walk.step(call, origin)
@@ -45,11 +46,12 @@ def _jets(call: Call, origin: Any, tangents: Sequence[tuple[Value, Value]], orde
 
 
 def _curvatures(path: Sequence[tuple[Call, Any]], x: Value, direction: Value) -> list[Curvature]:
+    first = next(serials)
     tangents, curvatures = {x: spread(direction, x.shape)}, []
     for call, origin in path:
         moving = {v.primary: tangents[v.primary] for v in call.operands if v is not None and v.primary in tangents}
         is_scalar_function = len(moving) == 1 and has_diagonal_jacobian(call)
-        jets = _jets(call, origin, list(moving.items()), 1 if is_scalar_function else 2)
+        jets = _jets(call, origin, list(moving.items()), 1 if is_scalar_function else 2, first)
         tangents.update((y, jet[0]) for y, jet in zip(call.outputs, jets) if jet[0] is not None)
         if not is_scalar_function:
             curvatures += [
@@ -59,9 +61,9 @@ def _curvatures(path: Sequence[tuple[Call, Any]], x: Value, direction: Value) ->
         # The second derivative of a function of one number is the same in every direction.
         ((operand, tangent),) = moving.items()
         with labelled(origin, 2):
-            ((_, second),) = _jets(call, origin, [(operand, ones_like(operand))], 2)
+            ((_, second),) = _jets(call, origin, [(operand, ones_like(operand))], 2, first)
             if second is not None:
-                thin = unrepeated(tangent)
+                thin = unrepeated(tangent, first)
                 curvatures.append(Curvature(call.outputs[0], origin, thin * thin, second))
     return curvatures
 

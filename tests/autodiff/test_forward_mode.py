@@ -252,3 +252,16 @@ def test_a_parameter_before_and_after_an_update_has_one_tangent_and_two_values()
         return [sg.derivative(u, w, 2), sg.gradients(sg.gradients(u, w), w)[0]]
 
     assert_all_close(evaluate("numpy", function), [4 * np.exp(5)] * 2)
+
+
+def test_a_derivative_does_not_go_round_a_broadcast_that_the_user_holds():
+    with sg.program_guard(main := sg.Program()):
+        x, z = sg.broadcast_to(sg.data("t", [1, 2]), [3, 2]), sg.data("z", [3, 2])
+        slope, direction = sg.derivative(3 * z, z), sg.broadcast_to(sg.data("v", [2]), [3, 2])
+        grads = [
+            *sg.gradients(sg.derivative(x * x, x), x),
+            *sg.gradients(sg.derivative(slope * z, z), slope),
+            *sg.gradients(sg.jvp(5 * z, z, direction), direction),
+        ]
+    got = sg.Executor("numpy").run(main, {"t": np.ones((1, 2)), "z": np.ones((3, 2)), "v": np.ones(2)}, grads)
+    np.testing.assert_array_equal(got, [np.full((3, 2), value) for value in (2, 1, 5)])

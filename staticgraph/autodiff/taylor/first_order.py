@@ -60,7 +60,7 @@ def _by_transposing(call: Call, tangents: Tangents) -> list[Value | None]:
     return list(map(dict(zip(cotangents, found)).get, places))
 
 
-def apply_linear(call: Call, group: Sequence[int], tangents: Tangents) -> list[Value | None]:
+def apply_linear(call: Call, group: Sequence[int], tangents: Tangents, first: int) -> list[Value | None]:
     """For an op that is linear in a group of its operands: the op itself, with their tangents in their places."""
     if all(tangents[i] is None for i in group):
         return [None] * len(call.outputs)
@@ -69,34 +69,40 @@ def apply_linear(call: Call, group: Sequence[int], tangents: Tangents) -> list[V
     operands = list(call.operands)
     for i in group:
         operands[i] = zeros_like(operands[i]) if tangents[i] is None else tangents[i]
-    return list(apply_once_for_all_rows(call, operands))
+    return list(apply_once_for_all_rows(call, operands, first))
 
 
-def unrepeated(value: Value) -> Value:
-    """The value that a recorded broadcast repeats, with as many axes."""
+def _is_own_broadcast(value: Any, first: int) -> bool:
+    """One from before `first` may be the user's, who can ask for its gradient, so no derivative may go round it."""
+    op = value.op if isinstance(value, Variable) else None
+    return op is not None and op.definition is BROADCAST_TO and op.serial > first
+
+
+def unrepeated(value: Any, first: int) -> Value:
+    """The value that broadcasts recorded since `first` repeat, with as many axes."""
     source = value
-    while isinstance(source, Variable) and source.op is not None and source.op.definition is BROADCAST_TO:
+    while _is_own_broadcast(source, first):
         source = source.op.operands[0]
     return with_leading_axes(source, value.ndim - source.ndim)
 
 
-def apply_once_for_all_rows(call: Call, operands: Sequence[Any]) -> list[Value]:
+def apply_once_for_all_rows(call: Call, operands: Sequence[Any], first: int) -> list[Value]:
     """The op on other operands. A tangent starts the same in every row, and one row then stands for all of them.
 
     The executor would find that too, but only after a gradient had been recorded for the repeats.
     """
     definition, axes = call.definition, call.definition.axes
-    repeats = [isinstance(x, Variable) and x.op is not None and x.op.definition is BROADCAST_TO for x in operands]
+    repeats = [_is_own_broadcast(x, first) for x in operands]
     op: Any = call
     for split in axes.splits(op) if axes and any(repeats) and not definition.may_fail else ():
         cuts = [(i, axis) for i, axis in enumerate(split.operands) if axis is not None]
         (output, *others), axis = call.outputs, split.outputs[0]
         if others or axis == SUMMED or not cuts or any(operands[i].shape[a] != output.shape[axis] for i, a in cuts):
             continue
-        if all(repeats[i] and unrepeated(operands[i]).shape[a] == 1 for i, a in cuts):
+        if all(repeats[i] and unrepeated(operands[i], first).shape[a] == 1 for i, a in cuts):
             thin = list(operands)
             for i, a in cuts:
-                thin[i] = spread(unrepeated(operands[i]), replaced(operands[i].shape, a, 1))
+                thin[i] = spread(unrepeated(operands[i], first), replaced(operands[i].shape, a, 1))
             attrs = {**call.attrs, axes.shape: replaced(output.shape, axis, 1)} if axes and axes.shape else call.attrs
             return [spread(apply(definition, thin, attrs)[0], output.shape)]
     return apply(definition, operands, call.attrs)

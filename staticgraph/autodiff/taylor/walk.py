@@ -75,8 +75,10 @@ def labelled(origin: Any, order: int) -> using:
 class TaylorWalk:
     """Derivatives up to `order`. A value from before the walk is constant unless it is seeded or stepped to."""
 
-    def __init__(self, order: int) -> None:
+    def __init__(self, order: int, own_since: int | None = None) -> None:
+        """What is recorded after the serial number `own_since`, by default from now on, is out of the user's sight."""
         self.order, self.number = order, Numbering(merges=order > 1)
+        self.own_since = self.number.first if own_since is None else own_since
         self.jets: dict[int, Jet] = {}  # by the value's number
         self.lineage: dict[int, tuple[Value, int]] = {}  # which derivative of which value this one is
         self.continued: dict[int, tuple[Value | None, int]] = {}  # whose derivatives this one's are, and the lag
@@ -190,7 +192,7 @@ class TaylorWalk:
         if rest:
             found: Tangents = [self.leibniz(call, group[0], other[0], order)]
         else:
-            found = apply_linear(call, group, [self.derivative(x, order) for x in call.operands])
+            found = apply_linear(call, group, [self.derivative(x, order) for x in call.operands], self.own_since)
         for y, derivative in zip(call.outputs, found):
             if derivative is not None and derivative.op is not None and derivative.op.serial > mark:
                 self.lineage[self.number.own(derivative)] = (y, order)
@@ -203,7 +205,8 @@ class TaylorWalk:
         for k in range(order // 2 + 1 if is_square else order + 1):
             first, second = self.derivative(a, k), self.derivative(b, order - k)
             if first is not None and second is not None:
-                (term,) = apply_once_for_all_rows(call, replaced(replaced(call.operands, left, first), right, second))
+                operands = replaced(replaced(call.operands, left, first), right, second)
+                (term,) = apply_once_for_all_rows(call, operands, self.own_since)
                 count = math.comb(order, k) * (2 if is_square and 2 * k != order else 1)
                 terms.append(term if count == 1 else term * float(count))
         return sum_present(terms)
