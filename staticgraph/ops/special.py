@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
 
-from staticgraph.ir.dtypes import FLOAT
+from staticgraph.ir.dtypes import FLOAT, float64
 from staticgraph.ir.value import Spec, Value, ValueLike
 from staticgraph.ops.apply import public
 from staticgraph.ops.comparisons import isinf
@@ -51,10 +52,28 @@ log_ndtr = unary(
     lambda x: scipy_special().log_ndtr(x),
     lambda g, y, x: g * _INVERSE_MILLS(x),
 )
+
+
+@functools.cache
+def _lgamma_series() -> list[float]:
+    """Of lgamma(2 + t) / t, from the highest power down. It reaches float64's last digit at |t| = 3/4."""
+    return [*((-1) ** k * scipy_special().zetac(k) / k for k in range(40, 1, -1)), 1 - np.euler_gamma]
+
+
+def _compute_lgamma(x: np.ndarray) -> np.ndarray:
+    result = np.asarray(scipy_special().gammaln(x))
+    if x.dtype == float64:  # SciPy loses digits near the zeros at 1 and 2
+        is_near = (x > 0.5) & (x < 2.5)
+        near = x[is_near]
+        t = near - np.where(near < 1.25, 1, 2)
+        result[is_near] = t * np.polyval(_lgamma_series(), t) + np.where(near < 1.25, 0 - np.log1p(t), 0)
+    return result
+
+
 lgamma = unary(
     "lgamma",
     "The logarithm of the gamma function's absolute value.",
-    lambda x: scipy_special().gammaln(x),
+    _compute_lgamma,
     lambda g, y, x: g * digamma(x),
     PASSES_ON,
 )
@@ -83,11 +102,18 @@ def _infer_polygamma(x: Spec, order: int) -> Spec:
     return Spec(x.shape, check_dtypes(FLOAT, x))
 
 
+def _compute_digamma(x: np.ndarray) -> np.ndarray:
+    """SciPy reflects a negative x by its fraction, which loses digits just above a pole. The nearest pole does not."""
+    psi = scipy_special().psi
+    result, is_reflected = np.asarray(psi(x)), (x < 0) & (x != np.floor(x))
+    negative = x[is_reflected]
+    result[is_reflected] = psi(1 - negative) - np.pi / np.tan(np.pi * (negative - np.rint(negative)))
+    return result
+
+
 def _compute_polygamma(x: np.ndarray, order: int) -> np.ndarray:
-    special, wide = scipy_special(), x.astype("float64")
-    value = (
-        special.zeta(order + 1, wide) * float(-math.factorial(order) * (-1) ** order) if order else special.psi(wide)
-    )
+    wide, factor = x.astype("float64"), float(-math.factorial(order) * (-1) ** order)
+    value = scipy_special().zeta(order + 1, wide) * factor if order else _compute_digamma(wide)
     return value.astype(x.dtype)
 
 

@@ -51,3 +51,14 @@ def test_searching_and_interpolating_at_knots_repeats_and_nan(backend):
         return [*sides, xp.interp(x, knots, heights), xp.interp(x[:-1], knots[:1], heights[:1], -1.0)]
 
     np.testing.assert_equal(evaluate(backend, lambda x: results(sg, x), x), results(np, x))
+
+
+@pytest.mark.parametrize(
+    ("function", "exact", "centres"), [(sg.lgamma, mp.loggamma, [1, 2]), (sg.digamma, mp.digamma, [0, -1, -7])]
+)
+def test_digits_are_kept_beside_zeros_and_poles(function, exact, centres, backend):
+    steps = np.geomspace(1e-12, 0.2, 20)
+    points = np.add.outer(centres, [*steps, *-steps]).ravel()
+    with mp.workdps(60):
+        wanted = [float(exact(mp.mpf(x))) for x in points]
+    np.testing.assert_allclose(evaluate(backend, lambda x: [function(x)], points)[0], wanted, rtol=1e-15)
