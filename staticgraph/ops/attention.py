@@ -13,7 +13,7 @@ from staticgraph.ir.value import Value, ValueLike
 from staticgraph.ops.activations import MASKED_SOFTMAX, softmax, softmax_gradient
 from staticgraph.ops.apply import public
 from staticgraph.ops.axes import AxisRule, Split, over_leading_axes
-from staticgraph.ops.creation import arange, diagonal_offsets
+from staticgraph.ops.creation import arange, diagonal_offsets, ones_like
 from staticgraph.ops.dropout import DROPOUT
 from staticgraph.ops.elementwise import where
 from staticgraph.ops.inference import expect
@@ -55,6 +55,11 @@ def _weights(q: Value, k: Value, attn_mask: Value | None, is_causal: bool, scale
     return MASKED_SOFTMAX(scores, axis=scores.ndim - 1)
 
 
+def _dropped(x: Value, key: Value | None, training: Value, p: float) -> Value:
+    """By a product, so that the NaN of a query stays one even if all its keys are dropped."""
+    return x if key is None else x * DROPOUT(ones_like(x), key, training, p=p)
+
+
 def _gradient_splits(op: Op) -> Iterator[Split]:
     """Along the batch, unless draws depend on an element's place in it, or a gradient is summed over it."""
     q, k, v, attn_mask, key = op.operands[:5]
@@ -71,7 +76,7 @@ def _ATTENTION_GRAD(
     expect(shapes_may_equal(g.shape, out.shape) and wanted and set(wanted) <= {0, 1, 2, 3}, "a result's cotangent", g)
 
     def dropped(x: Value) -> Value:
-        return x if key is None else DROPOUT(x, key, training, p=dropout_p)
+        return _dropped(x, key, training, dropout_p)
 
     weights, grads = _weights(q, k, attn_mask, is_causal, scale), {}
     if 2 in wanted:
@@ -101,7 +106,7 @@ def _ATTENTION(
 ) -> Value:  # fmt: skip
     _check_shapes(q, k, v)
     weights = _weights(q, k, attn_mask, is_causal, scale)
-    return _product(weights if key is None else DROPOUT(weights, key, training, p=dropout_p), v, attn_mask)
+    return _product(_dropped(weights, key, training, dropout_p), v, attn_mask)
 
 
 def _for_each_query_head(x: Value, q: Value) -> Value:

@@ -99,3 +99,11 @@ def test_memory_is_linear_in_the_length():
         return sg.Executor().plan_info(main, feed, [fetch.sum() for fetch in fetches]).arena_bytes
 
     assert arena_bytes(8192) < 8.1 * arena_bytes(1024)
+
+
+def test_a_nan_query_gives_nan_even_where_all_its_keys_are_dropped():
+    feed = arrays((), 40, 2, 8, 8)
+    feed["q"][:, 0] = np.nan
+    main, fetches = recorded(feed, dropout_p=0.75)
+    for results in (natively(main, feed, fetches), sg.Executor("numpy").run(main, feed, fetches)):
+        assert np.isnan(results[0]).all()

@@ -169,6 +169,6 @@ class Emitter:
                 bits = threefry(key.splat(self.lanes), (queries + head * self.queries) * self.keys + (first_key + row))
                 is_kept = (bits.to(I32) & (2**MASK_BITS - 1)) >= round(p * 2**MASK_BITS)
                 for value in values:
-                    value.set(is_kept.select(value.get() * (1 / (1 - p) if p < 1 else 0), 0))
+                    value.set(value.get() * is_kept.select(fn.const(self.vector, 1 / (1 - p) if p < 1 else 0), 0))
             for value, (_, target) in zip(values, pairs):
                 fn.store(value.get(), self.at(target, row, column))
