@@ -139,6 +139,8 @@ class _Accumulation:
             return _started_from(total, term)
         if start is not None and start.definition is ADD:
             return None
+        if total.op is not None and total.op.definition is UNSLICE:  # the term's zeros would clear its -0.0
+            total = UNSLICE(total.op.operands[0] + 0, **total.op.attrs)
         for op in chain:  # into the arrangement that the chain starts in
             if op.definition is TRANSPOSE:
                 total = with_axes(total, inverse_permutation(op.attrs["axes"]))

@@ -66,3 +66,11 @@ def test_a_loops_gradient_gives_zeros_to_a_carry_that_eager_mode_never_reaches()
         return inputs.gradients(last + x, [x])
 
     assert check(build, Settings(variants=("eager",)))["eager"]
+
+
+def test_two_slices_gradients_that_are_added_in_place_clear_each_others_negative_zeros():
+    def build(inputs):
+        x = inputs.feed(1, (4096,), "float64", "normal")
+        return inputs.gradients(x[5:9] * -0.0 + x[20:24] * -0.0, [x])
+
+    check(build, Settings())
