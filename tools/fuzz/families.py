@@ -163,7 +163,9 @@ def reduction_of(w, x, axes, keepdims):
     if math.prod(x.shape[axis] for axis in axes) < 20 or x.dtype in INTS:
         names += ["prod"]
     name = w.choice(names + ["any", "all"] * 3 * (x.dtype == "bool"))
-    return w.let(f"sg.{name}({x}, axis={axes}, keepdims={keepdims})")
+    # Such a product wraps round to about 1e18, and as a float it would leave no digit of what is added to it.
+    is_huge = name == "prod" and x.dtype in INTS
+    return w.let(f"sg.{name}({x}, axis={axes}, keepdims={keepdims})" + " % 101" * is_huge)
 
 
 def reduction(w):
@@ -253,7 +255,8 @@ def indexing(w):
         value = w.shaped((*shape, *x.shape[count:])[w.chance(0.2) :], x.dtype)
         return w.let(f"sg.index_put({x}, ({listed(places)},), {value}, {x.dtype != 'bool' and w.chance(0.6)})")
     require(x.dtype != "bool" and x.shape[axis])
-    choices = [f"sg.{name}({x}, {axis}, {w.chance(0.5)})" for name in ("sort", "argsort")]
+    keys = f"sg.round({x} * 1024)" if x.dtype in FLOATS else x  # the order of near ties is only rounding's
+    choices = [f"sg.{call}, {axis}, {w.chance(0.5)})" for call in (f"sort({x}", f"argsort({keys}")]
     choices += [f"sg.topk({x}, {w.randint(1, x.shape[axis])}, {axis})"]
     choices += [f"sg.one_hot({x} % 5, 5)", f"sg.sequence_mask({x}, 4)"] * (x.dtype in INTS)
     return w.let(w.choice(choices))
@@ -298,7 +301,8 @@ def attention(w):
 def wide_convolution(w):
     """With the channels and filters that Winograd's method and the depthwise kernel take."""
     channels, dtype, padding = w.choice([8, 8, 16, 24]), "float32" if w.chance(0.8) else w.float, w.randint(0, 2)
-    x = w.input((w.size(3) or 1, channels, w.randint(3, 9), w.randint(3, 13)), dtype)
+    contents = "normal" if w.contents == "whole" else None  # Winograd's method does not keep their exact zeros and ties
+    x = w.input((w.size(3) or 1, channels, w.randint(3, 9), w.randint(3, 13)), dtype, contents=contents)
     if w.chance(0.7):
         return w.let(f"sg.conv2d({x}, {w.shaped((w.choice([8, 16]), channels, 3, 3), dtype)}, None, 1, {padding})")
     weight = w.shaped((channels, 1, 3, w.randint(1, 3)), dtype)

@@ -2,7 +2,7 @@
 
 import math
 
-from tools.fuzz import families, science
+from tools.fuzz import families, science, training_ops
 from tools.fuzz.case import VARIANTS
 from tools.fuzz.script import Body, Script, Settings, listed
 from tools.fuzz.writer import FLOATS, Unsuitable, Writer, require
@@ -32,6 +32,8 @@ def generate(seed):
     if w.slots and w.chance(0.15):
         fetches.append(w.append([w.value((), "float32")], "inputs.failing_at_first()"))
     settings = settings._replace(sizes=w.sizes_to_run())
+    if w.chance(0.04):
+        fetches += training_ops.results(w)
     return Script((*w.declarations, *w.statements), tuple(fetches), settings).without_dead_code()
 
 
@@ -90,10 +92,16 @@ def _leaves_of(w, y):
     return [x for x in w.leaves if x in used]
 
 
+def _direction(w, like):
+    """A tangent or cotangent. It is finite if it may go through a solver, as that one's operands are."""
+    has_solver = any("sg.linalg." in statement.expression for statement in w.statements)
+    return w.input(like.shape, like.dtype, "feed", contents="normal" if has_solver else None)
+
+
 def _gradient(w):
     require(w.leaves)
     y = w.pick(FLOATS)
-    target = w.let(f"{y} * {y if w.chance(0.5) else w.input(y.shape, y.dtype, 'feed')}")
+    target = w.let(f"{y} * {y if w.chance(0.5) else _direction(w, y)}")
     leaves = _leaves_of(w, y) or w.leaves
     _gradients_of(w, target, w.sample(leaves, min(len(leaves), w.randint(1, 3))))
 
@@ -109,12 +117,12 @@ def _forward_derivative(w):
     elif kind == 2:
         call, shape = f"derivative, {y}, {x}, {w.randint(1, 3)}", y.shape
     elif kind == 3:
-        call, shape = f"hvp, {y} * {y}, {x}, {w.input(x.shape, x.dtype, 'feed')}", x.shape
+        call, shape = f"hvp, {y} * {y}, {x}, {_direction(w, x)}", x.shape
     elif kind == 4 and x.ndim == 2 and x.shape[1] < 10:
         y = w.let(f"sg.tanh({x} @ {w.input((x.shape[1], 3), x.dtype)}) * sg.sum(sg.sin({x}), 1, keepdims=True)")
         call, shape = w.choice([(f"laplacian, {y}, {x}", y.shape), (f"jacobian, {y}, {x}, 0", (*y.shape, x.shape[1]))])
     else:
-        call, shape = f"jvp, {y}, {x}, {w.input(x.shape, x.dtype, 'feed')}", y.shape
+        call, shape = f"jvp, {y}, {x}, {_direction(w, x)}", y.shape
     require(x.dtype == y.dtype)
     w.append([w.value(shape, y.dtype)], f"inputs.differentiate(sg.{call})")
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+from contextlib import redirect_stdout
 
 from tools.fuzz.compare import check
 from tools.fuzz.generate import generate
@@ -14,7 +15,8 @@ _SCRIPTS_PER_CHILD = 1000
 def _outcome(job):
     def check_job():
         script = generate(job) if isinstance(job, int) else job
-        return check(script.function(), script.settings)
+        with redirect_stdout(None):  # what `Print` writes
+            return check(script.function(), script.settings)
 
     return outcome_of(check_job)
 

@@ -96,7 +96,8 @@ def spectral(w):
         f"sg.exp(1j * {x}) * sg.conj({z}) / ({x} + 2j)",
         f"sg.cumsum({z} * (0.5 + 1j), -1) @ sg.exp(1j * {_finite(w, w.shaped((x.shape[-1], 3), x.dtype))})",
     ]
-    return w.let(w.choice(["sg.real({})", "sg.imag({})", "abs({} + 0.3) ** 2"]).format(w.choice(choices)))
+    size = "abs({} + 0.3)" + " ** 2" * (not w.depth)  # a loop of squares overflows somewhere inside a transform
+    return w.let(w.choice(["sg.real({})", "sg.imag({})", size]).format(w.choice(choices)))
 
 
 def windows(w):

@@ -88,7 +88,7 @@ class Script:
         return replace(self, statements=_live(self.statements, {value.name for value in self.fetches}))
 
 
-_IMPORTS = "import numpy as np\nimport staticgraph as sg"
+_IMPORTS = "import numpy as np\nimport staticgraph as sg\nfrom staticgraph.ops import collective, updates"
 
 
 def listed(items):

@@ -8,6 +8,7 @@ import numpy as np
 
 import staticgraph as sg
 from staticgraph.ir.dims import symbol
+from staticgraph.ops import collective, updates
 from tools.fuzz.inputs import Sized
 from tools.fuzz.script import Statement, Value, names_in
 from tools.fuzz.sizes import Varying, is_fixed
@@ -37,7 +38,10 @@ class _Draft(Sized):
 
     def __init__(self):
         super().__init__({})
-        self.program, self.names = sg.Program(), {"sg": sg, "np": np, "inputs": self}
+        self.program, self.names = (
+            sg.Program(),
+            {"sg": sg, "np": np, "collective": collective, "updates": updates, "inputs": self},
+        )
 
     def declare(self, value):
         with sg.program_guard(self.program):
