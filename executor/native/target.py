@@ -29,6 +29,11 @@ class Target(NamedTuple):
         """Whether masked loads and stores cost no more than plain ones."""
         return self.vector_bytes == 64
 
+    @property
+    def l2_bytes(self) -> int:
+        """The second-level cache of a typical processor of this kind. The host's own would make bits depend on it."""
+        return 512 << 10 if self.is_x86 and not self.has_avx512 else 1 << 20
+
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 

@@ -16,12 +16,12 @@ from staticgraph.executor.native.kernels.matmul import (
     Product,
     microkernel,
     packing,
-    plan,
     plan_packing,
     plan_product,
     shapes,
     steps,
 )
+from staticgraph.executor.native.kernels.matmul.form import Form
 from staticgraph.executor.native.target import AARCH64, current_target
 from staticgraph.executor.system import SYSTEM
 from staticgraph.passes.tiling.shares import piece_count
@@ -219,9 +219,9 @@ def test_swapped_products_in_blocks_batches_and_threads():
 
 
 def test_only_a_transposed_a_swaps_a_narrow_product(target):
-    assert plan._Planner(plain(512, 128, 1, "a"), target, USUAL, may_swap=True).swapped
-    assert not plan._Planner(plain(512, 128, 1), target, USUAL, may_swap=True).swapped
-    assert not plan._Planner(plain(512, 128, 512, "a"), target, USUAL, may_swap=True).swapped
+    assert Form(plain(512, 128, 1, "a"), target, USUAL, may_swap=True).swapped
+    assert not Form(plain(512, 128, 1), target, USUAL, may_swap=True).swapped
+    assert not Form(plain(512, 128, 512, "a"), target, USUAL, may_swap=True).swapped
 
 
 def test_every_small_height():

@@ -17,6 +17,9 @@ from staticgraph.executor.native.target import Target
 from staticgraph.ir.extents import Extent, chosen
 
 CACHE_LINE = 64
+UNROLLED_TERMS = 4
+# Along what A's elements are consecutive, where the code counts on that.
+ANY_STRIDES, ALONG_TERMS, ALONG_ROWS = range(3)
 
 
 class TileTable(NamedTuple):
@@ -27,7 +30,7 @@ class TileTable(NamedTuple):
     c_tile: int
     a_row: int
     c_row: int
-    runs: int  # k has two levels: `runs` runs of `depth` terms
+    runs: int  # k has two levels: `runs` runs of `depth` steps
     a_run: int
     b_run: int
     depth: int
@@ -77,12 +80,14 @@ def generate_microkernel(
     swapped: bool = False,
     adds: bool = False,
     narrow: bool = False,
+    a_order: int = ANY_STRIDES,
 ) -> Function:
     """A column of tiles against one panel of B.
 
     A ragged tile masks the last vector of C, and that of B with `mask_b`. Where masks are dear, B is padded instead.
     A swapped tile has long code for its stores, so it knows beforehand whether it `adds` to C. A `narrow` B is
-    in bfloat16.
+    in bfloat16. Knowing the `a_order` frees the registers for steps of `UNROLLED_TERMS` terms. Those take a sixth fewer
+    instructions, which counts when another thread shares the core.
     """
     fn = new_kernel(target)
     element, lanes = F32 if itemsize == 4 else F64, target.lanes(itemsize)
@@ -92,10 +97,19 @@ def generate_microkernel(
     table = Table(fn, TileTable._fields)
     c_masks = [None] * (vectors - 1) + [fn.first_lanes(table.last_lanes, lanes) if ragged else None]
     b_masks = c_masks if mask_b else [None] * vectors
-    span = rows if rows <= 8 else -(-rows // 2)  # rows that share a pointer, each with its offset in a register
-    a_row = table.a_row
-    a_rows: list[Val | int] = [0, *(opaque(a_row * row) for row in range(1, span))]
+    # The rows that share a pointer. Each one's offset may take a register.
+    span = rows if rows <= 8 or a_order == ALONG_ROWS else -(-rows // 2)
+    a_rows = _multiples(itemsize if a_order == ALONG_ROWS else table.a_row, span)
+    terms = 1 if a_order == ANY_STRIDES else UNROLLED_TERMS
     fetch_left, fetch_at = fn.cell(table.fetch_total), fn.cell(ahead)
+
+    def add_term(a_at: list[Val], b_at: Val) -> None:
+        b_row = [fn.load(stored, b_at.offset(stored, v * lanes), mask) for v, mask in enumerate(b_masks)]
+        b_row = list(map(widened, b_row)) if narrow else b_row
+        for row, row_sums in enumerate(sums):
+            factor = fn.load(element, a_at[row // span].offset(I8, a_rows[row % span])).splat(lanes)
+            for total, b_vector in zip(row_sums, b_row):
+                total.set(fn.fma(factor, b_vector, total.get()))
 
     with walk(fn, table.tiles, (a, lambda: table.a_tile), (c, lambda: table.c_tile)) as (a_tile, c_tile):
         c_left, c_at = fn.cell(table.c_fetch_total), fn.cell(c_tile)
@@ -112,17 +126,15 @@ def generate_microkernel(
                     _fetch(start, table.fetch_bytes)
                 fetch_at.set(start.offset(I8, table.fetch_stride))
                 fetch_left.set(fetch_left.get() - table.fetch_rows)
-            a_term, b_term = table.a_term, table.b_term
+            a_term = itemsize if a_order == ALONG_TERMS else table.a_term
+            (*a_terms, a_step), (*b_terms, b_step) = _multiples(a_term, terms + 1), _multiples(table.b_term, terms + 1)
             a_starts = [a_run, a_run.offset(I8, table.a_row * span)] if span < rows else [a_run]
-            movers = [(b_run, lambda: b_term), *((start, lambda: a_term) for start in a_starts)]
+            movers = [(b_run, lambda: b_step), *((start, lambda: a_step) for start in a_starts)]
             with walk(fn, table.depth, *movers) as (b_at, *a_at):
-                b_row = [fn.load(stored, b_at.offset(stored, v * lanes), mask) for v, mask in enumerate(b_masks)]
-                b_row = list(map(widened, b_row)) if narrow else b_row
-                fn.prefetch(a_at[0].offset(I8, a_term * 8).offset(element, rows - 1))  # for a transposed A
-                for row, row_sums in enumerate(sums):
-                    factor = fn.load(element, a_at[row // span].offset(I8, a_rows[row % span])).splat(lanes)
-                    for total, b_vector in zip(row_sums, b_row):
-                        total.set(fn.fma(factor, b_vector, total.get()))
+                for a_offset, b_offset in zip(a_terms, b_terms):
+                    add_term([start.offset(I8, a_offset) for start in a_at], b_at.offset(I8, b_offset))
+                    if a_order != ALONG_TERMS:
+                        fn.prefetch(a_at[0].offset(I8, a_term * 8).offset(I8, a_offset).offset(element, rows - 1))
         if swapped:
             totals = [[total.get() for total in row_sums] for row_sums in sums]
             _store_swapped(totals, c_tile, table.c_row, table.last_lanes if ragged else None, adds)
@@ -133,6 +145,10 @@ def generate_microkernel(
             for total, place, mask in _stores(sums, c_tile, table.c_row, c_masks):
                 fn.store(total.get(), place, mask)
     return fn
+
+
+def _multiples(stride: Val | int, count: int) -> list[Val | int]:
+    return [0, *(stride * i if isinstance(stride, int) else opaque(stride * i) for i in range(1, count))]
 
 
 def _fetch(start: Val, size: Val) -> None:

@@ -19,6 +19,8 @@ _MAX_ROWS = 12  # each row's offset in A takes a general register
 # Costs are in vector multiply-adds.
 _PACKING_COST = 7  # of transposing one vector of B through memory
 _STORING_COST = 2  # of one piece of a swapped tile
+# By the number of vector registers, then by a tile's width in vectors: its time over that of the best width.
+_SLOWDOWNS = {32: {4: 1.0, 3: 1.03, 5: 1.03, 2: 1.08, 1: 1.5}, 16: {3: 1.0, 2: 1.05, 1: 1.5}}
 _MIN_GAIN = 1.1  # where swapping spares no packing, since it reads A in a worse order
 
 
@@ -32,7 +34,7 @@ def tallest_tile(target: Target, vectors: int) -> int:
 @functools.lru_cache(maxsize=1024)
 def best_panel(target: Target, vectors: int, least_height: int = 1) -> tuple[int, float]:
     """How many vectors wide to cut B's panels when its rows are `vectors` long, and what one such row then costs."""
-    slowdown = {4: 1.0, 3: 1.03, 5: 1.03, 2: 1.08, 1: 1.5} if target.vector_registers >= 32 else {2: 1.0, 1: 1.4}
+    slowdown = _SLOWDOWNS[target.vector_registers]
 
     def cost(width: int) -> float:
         whole, rest = divmod(vectors, width)

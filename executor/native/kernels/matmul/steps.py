@@ -124,7 +124,7 @@ def opaque(value: Val) -> Val:
 
 
 @contextmanager
-def walk(fn: Function, count: Val, *movers: tuple[Val, Callable[[], Val]]) -> Iterator[list[Val]]:
+def walk(fn: Function, count: Val, *movers: tuple[Val, Callable[[], Val | int]]) -> Iterator[list[Val]]:
     """Loop `count` times, at least once, over pointers that each move by what their function gives."""
     left, cells = fn.cell(count), [fn.cell(start) for start, _ in movers]
     with fn.forever() as done:
