@@ -30,11 +30,12 @@ def without_collection(function: Callable[Arguments, Result]) -> Callable[Argume
 
 
 @without_collection
-def import_large(name: str) -> None:
-    """Its objects are there to stay, so they go straight to the oldest generation, and are scanned only once."""
-    if name not in sys.modules:
+def import_large(*names: str) -> None:
+    """Their objects are there to stay, so they go straight to the oldest generation, and are scanned only once."""
+    if not sys.modules.keys() >= set(names):
         gc.collect(1)
-        importlib.import_module(name)
+        for name in names:
+            importlib.import_module(name)
         gc.collect(0)  # an import's garbage holds its callers' frames, and with them the user's tensors
         if not gc.get_freeze_count():  # what the program has frozen must stay so
             gc.freeze()

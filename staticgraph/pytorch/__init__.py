@@ -41,7 +41,7 @@ def from_torch(
         raise MissingDependencyError(
             "from_torch: needs the torch package; install it with: pip install 'staticgraph[torch]'"
         ) from error
-    import_large("torch.export._trace")
+    import_large("torch.export._trace", "staticgraph.pytorch.importer")
     from staticgraph.pytorch.importer import import_module
 
     return import_module(module, args, kwargs, dynamic_shapes)

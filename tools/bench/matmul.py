@@ -88,7 +88,7 @@ def aligned(count, dtype):
 
 def routine_loop(routine, words, pool):
     """Each share repeats on a thread of its own."""
-    args = np.array([routine.descriptor.ctypes.data, *words], np.int64)
+    args = np.array([routine.descriptor.address, *words], np.int64)
     code, loops = jit.load(generate_task_loop, current_target()), []
     for begin, end in itertools.pairwise([0, *itertools.accumulate(map(sum, routine.shares))]):
         scratch = aligned(routine.scratch_bytes + 1, np.uint8)

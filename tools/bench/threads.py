@@ -25,10 +25,6 @@ from tools.bench.models import MODELS
 SHOWN = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
 
 
-class NoCode:
-    address = 0
-
-
 def longest_share(sites: Sequence[Site]) -> float:
     """The part of these sites' work that lies on the longest thread. Control flow is followed by the sites in it."""
     starts = [index for index, site in enumerate(sites) if site.depth == sites[0].depth]
@@ -59,7 +55,7 @@ def _longest_shares(name: str, counts: Sequence[int], sizes: dict[str, int]) -> 
 
         main, _, loss = real_models.build(model := real_models.REAL_MODELS[name](**sizes))
     shares = {}
-    with mock.patch.object(jit, "load_all", lambda generate, target, each, threads: [NoCode()] * len(each)):
+    with mock.patch.object(jit, "compile_all"), mock.patch.object(jit.Code, "address", 0):
         for threads in counts:
             plan = sg.Executor(threads=threads).plan_info(main, model.batch, [loss])
             shares[threads] = longest_share(plan.kernels)

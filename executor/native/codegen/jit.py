@@ -24,7 +24,6 @@ from staticgraph.executor.system import SYSTEM, at_fork
 from staticgraph.ir.extents import NeedsFixedSize, extents_in
 
 Generator = Callable[..., Function]
-Description = tuple[Hashable, ...]
 
 _KERNELS_PER_THREAD = 2  # a thread's first kernel also pays for a target machine
 _MAX_THREADS = 6  # a fifth of the work is Python's, which only one thread does at a time
@@ -45,8 +44,8 @@ class _Engine:
         self.unloaded: list[int] = []  # appended to by any thread, with no lock
 
 
-class Code:
-    """One loaded function. Its memory is given back when the last reference goes."""
+class _Loaded:
+    """One function in memory. Its memory is given back when the last reference goes."""
 
     def __init__(self, library: Any, engine: _Engine) -> None:
         self._library, self._engine = library, engine
@@ -58,6 +57,21 @@ class Code:
             self._engine.unloaded.append(self.address)
 
 
+class Code:
+    """What `generate(target, *description)` gives. It is compiled when `compile_all` or its address asks for that."""
+
+    def __init__(self, generate: Generator, target: Target, description: tuple[Hashable, ...]) -> None:
+        self.generate, self.target, self.description = generate, target, description
+        self.loaded: _Loaded | None = None
+
+    @property
+    def address(self) -> int:
+        if self.loaded is None:
+            compile_all([self], threads=1)
+        assert self.loaded is not None
+        return self.loaded.address
+
+
 class Clock(threading.local):
     """Seconds that this thread has spent getting machine code."""
 
@@ -66,7 +80,7 @@ class Clock(threading.local):
 
 clock = Clock()
 _lock = threading.RLock()
-_loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
+_known: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 _recent: deque[Code] = deque(maxlen=256)  # so that short-lived programs still share their kernels
 _engines: list[_Engine] = []
 _LINKS_PER_ENGINE = 256
@@ -76,46 +90,45 @@ at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_loc
 
 
 def load(generate: Generator, target: Target, *description: Hashable) -> Code:
-    """The code of `generate(target, *description)`, from memory, from disk or compiled now.
-
-    The description is plain data whose `repr` tells it from every other.
-    """
-    return load_all(generate, target, [description], threads=1)[0]
-
-
-def load_all(generate: Generator, target: Target, descriptions: Sequence[Description], threads: int) -> list[Code]:
-    """`load` for each description, with those that are new compiled on several threads."""
+    """The one `Code` for these. The description is plain data whose `repr` tells it from every other."""
     with _lock:
-        codes = {each: code for each in descriptions if (code := _loaded.get((generate, target, each)))}
-        if missing := [each for each in dict.fromkeys(descriptions) if each not in codes]:
-            for size in extents_in(missing):
+        code = _known.get((generate, target, description))
+        if code is None:
+            for size in extents_in(description):
                 raise NeedsFixedSize(size)
+            code = _known[generate, target, description] = Code(generate, target, description)
+        return code
+
+
+def compile_all(codes: Iterable[Code], threads: int) -> None:
+    """Bring them into memory: from disk, or compiled now on several threads."""
+    with _lock:
+        if missing := [code for code in dict.fromkeys(codes) if code.loaded is None]:
             started = time.perf_counter()
-            for description, image in _images(generate, target, missing, threads).items():
-                code = codes[description] = _loaded[generate, target, description] = _link(image)
+            for code, image in _images(missing, threads).items():
+                code.loaded = _link(image)
                 _recent.append(code)
             clock.seconds += time.perf_counter() - started
-        return [codes[each] for each in descriptions]
 
 
-def _images(
-    generate: Generator, target: Target, descriptions: Sequence[Description], threads: int
-) -> dict[Description, bytes]:
-    generator = f"{_generator_version()} {generate.__module__}.{generate.__qualname__} {target}"
-    names = {description: _name(f"{generator} {description}") for description in descriptions}
+def _images(codes: Sequence[Code], threads: int) -> dict[Code, bytes]:
+    def name_of(code: Code) -> str:
+        generator = f"{code.generate.__module__}.{code.generate.__qualname__}"
+        return _name(f"{_generator_version()} {generator} {code.target} {code.description}")
 
-    def compiled(description: Description) -> bytes:
-        function = generate(target, *description)
+    def compiled(code: Code) -> bytes:
+        function = code.generate(code.target, *code.description)
         # Few kernels change when the generator does, so the code is kept under its text too.
-        name = _name(f"{_compiler_version()} {target} {function.text()}")
+        name = _name(f"{_compiler_version()} {code.target} {function.text()}")
         if (image := disk_cache.read(name)) is None:
             image = compile_object(function)
             disk_cache.write(name, image)
-        disk_cache.write(names[description], image)
+        disk_cache.write(names[code], image)
         return image
 
-    images = {description: image for description, name in names.items() if (image := disk_cache.read(name))}
-    new = [description for description in descriptions if description not in images]
+    names = {code: name_of(code) for code in codes}
+    images = {code: image for code, name in names.items() if (image := disk_cache.read(name))}
+    new = [code for code in codes if code not in images]
     threads = min(threads, _MAX_THREADS, len(new) // _KERNELS_PER_THREAD)
     if threads > 1 and not _has_room(threads * _BYTES_PER_THREAD):
         threads = 1
@@ -134,7 +147,7 @@ def _name(identity: str) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:40]
 
 
-def _link(image: bytes) -> Code:
+def _link(image: bytes) -> _Loaded:
     import llvmlite.binding as llvm
 
     if not _engines or _engines[-1].linked == _LINKS_PER_ENGINE:
@@ -148,7 +161,7 @@ def _link(image: bytes) -> Code:
         builder.import_symbol(name, address)
     library = builder.link(engine.jit, f"kernel{next(_library_numbers)}")
     engine.linked += 1
-    return Code(library, engine)
+    return _Loaded(library, engine)
 
 
 @functools.cache

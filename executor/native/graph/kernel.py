@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from staticgraph.passes.tiling.shares import Shares, partition
 from staticgraph.passes.tuning import Tuning
 
 if TYPE_CHECKING:
+    from staticgraph.executor.native.codegen.jit import Code
+    from staticgraph.executor.native.codegen.tables import Table, Word
     from staticgraph.executor.native.graph.region import Region
 
 MAX_ARGUMENTS = 512  # of one call
@@ -41,19 +43,12 @@ class Rule(NamedTuple):
     pays: Callable[[Sequence[Spec | None], Mapping[str, Any], Tuning], bool] | None = None  # more than decomposing
 
 
-class Code(Protocol):
-    """A function in memory, which stays there while this object lives."""
-
-    @property
-    def address(self) -> int: ...
-
-
-class OpenTable(list[int]):
-    """A table of int64s of which some are extents. Only a kernel that `sized` gave may pass one."""
+class OpenTable(list["Word"]):
+    """A table of which some words are extents. Only a kernel that `sized` gave may pass one."""
 
 
 # Each becomes one 64-bit word. An array is a table that the kernel only reads. The plan keeps tables and code alive.
-Argument = int | Pointer | np.ndarray | OpenTable | Code
+Argument: TypeAlias = "int | Pointer | np.ndarray | Table | OpenTable | Code"
 
 
 class Call(NamedTuple):

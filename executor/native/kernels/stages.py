@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
+from typing import NamedTuple, TypeAlias
 
 from staticgraph.executor.native.codegen import jit
+from staticgraph.executor.native.codegen.jit import Code
 from staticgraph.executor.native.codegen.llvm import I8, I32, I64, PTR, Function, Val
-from staticgraph.executor.native.graph.kernel import Argument, Call, Code
+from staticgraph.executor.native.codegen.tables import Table
+from staticgraph.executor.native.graph.kernel import Argument, Call
 from staticgraph.executor.native.kernels.matmul.microkernel import CACHE_LINE
 from staticgraph.executor.native.kernels.matmul.work import round_up
 from staticgraph.executor.native.target import Target
@@ -31,7 +31,7 @@ class Moved(NamedTuple):
     per_step: int = 0
 
 
-Word = Argument | InScratch | Moved
+Word: TypeAlias = "Argument | InScratch | Moved"
 
 
 class Stage(NamedTuple):
@@ -40,7 +40,6 @@ class Stage(NamedTuple):
     code: Code
     arguments: Sequence[Word]
     scratch_bytes: int = 0
-    keep: object = None
 
 
 class Scratch:
@@ -69,17 +68,16 @@ def staged_call(
             base = (_SCRATCH + len(outer), 0)
         return (*base, *growth)  # type: ignore[return-value]
 
-    table = [scratch.size]
+    table: list[int | Code] = [scratch.size]
     for stages, repeats in ((first, 1), (loop, steps)):
-        body = []
+        body: list[int | Code] = []
         for stage in stages:
             assert len(stage.arguments) <= _MAX_ARGUMENTS
-            body += [stage.code.address, len(stage.arguments), *(n for w in stage.arguments for n in encoded(w))]
+            body += [stage.code, len(stage.arguments), *(n for w in stage.arguments for n in encoded(w))]
         table += [repeats, len(body), *body]
-    every = [*first, *loop]
-    own_scratch = max(stage.scratch_bytes for stage in every)
+    own_scratch = max(stage.scratch_bytes for stage in (*first, *loop))
     code = jit.load(generate_driver, target)
-    return Call(code, [np.array(table, np.int64), *outer], shares, scratch.size + own_scratch, every)
+    return Call(code, [Table(table), *outer], shares, scratch.size + own_scratch)
 
 
 def generate_driver(target: Target) -> Function:

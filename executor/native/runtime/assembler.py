@@ -11,7 +11,7 @@ from staticgraph.executor.native.graph.kernel import NativeKernel, Use
 from staticgraph.executor.native.graph.nodes import Buffer, Control, Moving, Pointer
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.graph.schedule import Task, is_worth_interrupting, steps_of
-from staticgraph.executor.native.kernels.loop.kernel import LoopKernel, compile_loops
+from staticgraph.executor.native.kernels.loop.kernel import LoopKernel
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime import machine
 from staticgraph.executor.native.runtime.calls import CallWriter
@@ -31,7 +31,6 @@ class Assembler(CallWriter):
         self.registers = region.registers
         self.words = [0] * machine.HEADER_WORDS
         self.sites: list[NativeSite] = []
-        self.keep.append(compile_loops(region))
         self.libraries: dict[Hashable, Library] = {}
         self.parameters: list[Pointer] = []  # the registers that subroutines take their arguments in
         self.depth = self.unpolled_work = 0

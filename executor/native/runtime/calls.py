@@ -9,7 +9,9 @@ from typing import cast
 
 import numpy as np
 
-from staticgraph.executor.native.graph.kernel import Argument, Call, OpenTable
+from staticgraph.executor.native.codegen.jit import Code
+from staticgraph.executor.native.codegen.tables import Word
+from staticgraph.executor.native.graph.kernel import Argument, Call
 from staticgraph.executor.native.graph.nodes import Pointer
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime import machine
@@ -20,12 +22,12 @@ from staticgraph.passes.tiling.shares import Shares, piece_count
 
 class CallWriter:
     def __init__(self) -> None:
-        self.words: list[int] = []
+        self.words: list[Word] = []
         self.keep: list[object] = []  # what the words point to
         self.scratch_bytes, self.shares = 8, 1  # the most that any call needs
         self.may_stop = False  # whether a signal may end the run in the call at hand
 
-    def emit(self, *words: int) -> int:
+    def emit(self, *words: Word) -> int:
         """Append words, and return the number of the last, so that a jump's distance can be filled in later."""
         self.words += words
         return len(self.words) - 1
@@ -54,20 +56,20 @@ class CallWriter:
         self.scratch_bytes = max(self.scratch_bytes, int(call.scratch_bytes))
         arguments = [self.address(argument) for argument in call.arguments]
         if len(call.shares) == 1:
-            self.emit_call(call.code.address, site, sum(call.shares[0]), arguments)
+            self.emit_call(call.code, site, sum(call.shares[0]), arguments)
             return
         with self.for_each_piece(call.shares, call.surplus):
-            self.emit_call(call.code.address, site, 0, arguments)
+            self.emit_call(call.code, site, 0, arguments)
 
     def address(self, argument: Argument) -> Address:
         if isinstance(argument, Pointer):
             register, start = argument.buffer.address()
             return register, start + argument.offset
-        if isinstance(argument, int | Extent | OpenTable):  # the last two are filled in for each shape
-            return ins.ZERO, cast(int, argument)
-        self.keep.append(argument)
-        return ins.ZERO, argument.ctypes.data if isinstance(argument, np.ndarray) else argument.address
+        if not isinstance(argument, int | Extent):
+            self.keep.append(argument)
+        # Code, tables and extents become numbers later.
+        return ins.ZERO, argument.ctypes.data if isinstance(argument, np.ndarray) else cast(int, argument)
 
-    def emit_call(self, address: int, site: int, tasks: int, arguments: Sequence[Address]) -> None:
+    def emit_call(self, code: Code | int, site: int, tasks: int, arguments: Sequence[Address]) -> None:
         assert len(arguments) <= machine.MAX_CALL_WORDS
-        self.emit(ins.CALL, address, site, tasks, len(arguments), *itertools.chain(*arguments))
+        self.emit(ins.CALL, code, site, tasks, len(arguments), *itertools.chain(*arguments))

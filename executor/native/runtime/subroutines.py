@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar, cast
 import numpy as np
 
 from staticgraph.executor.formulas import OpenWords
+from staticgraph.executor.native.codegen.tables import linked
 from staticgraph.executor.native.graph.kernel import Call, NativeKernel, OpenTable, Use
 from staticgraph.executor.native.runtime import instructions as ins
 from staticgraph.executor.native.runtime.calls import CallWriter
@@ -51,7 +52,8 @@ class Draft:
                 table_starts[id(table)] = 8 * len(words)
                 words += table
             words[link] = table_starts[id(table)]
-        self.words, self.links = OpenWords(words), np.array(links, int)
+        threads = max(subroutine.use.threads for subroutine in subroutines)
+        self.words, self.links = OpenWords(linked(words, threads)), np.array(links, int)
 
 
 class Body:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from staticgraph.executor.formulas import OpenWords
 from staticgraph.executor.limits import max_bytes, out_of_memory
 from staticgraph.executor.native.codegen import jit
+from staticgraph.executor.native.codegen.tables import linked
 from staticgraph.executor.native.graph.journal import Journal
 from staticgraph.executor.native.graph.kernel import NativeKernel
 from staticgraph.executor.native.graph.nodes import Buffer
@@ -120,10 +121,10 @@ class Template:
             jit.load(generate, self.target) for generate in (machine.generate_interpreter, machine.generate_entry)
         )
         words, assembler.words = assembler.words, []
-        words[machine.INTERPRET], words[machine.POOL] = self.interpreter.address, POOL.address
+        words[machine.INTERPRET], words[machine.POOL] = self.interpreter, POOL.address
         words[machine.SYSTEM] = ctypes.addressof(machine.system_table())
         words[machine.ARRAY_COUNT] = len(step.feeds) + len(step.slots) + len(step.fetches)
-        self.words = OpenWords(words)
+        self.words = OpenWords(linked(words, region.threads))
 
 
 def _largest(region: Region) -> tuple[int, Origin | None]:

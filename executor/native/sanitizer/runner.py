@@ -18,6 +18,7 @@ import numpy as np
 from staticgraph.errors import InvalidStateError
 from staticgraph.executor.locks import Guarded
 from staticgraph.executor.native.codegen import jit
+from staticgraph.executor.native.codegen.tables import Table
 from staticgraph.executor.native.graph.kernel import Call, NativeKernel, OpenTable
 from staticgraph.executor.native.graph.nodes import Buffer, Control
 from staticgraph.executor.native.graph.region import Region
@@ -128,15 +129,19 @@ class _SanitizingAssembler(Assembler):
         touched = self.touched
         tables = [argument for argument in call.arguments if isinstance(argument, np.ndarray)]
         self.touched = [*touched, *((Buffer(t.nbytes, None, ins.ZERO, t.ctypes.data), READ) for t in tables)]
-        for table in [argument for argument in call.arguments if isinstance(argument, OpenTable)]:
-            self.touched.append((Buffer(8 * len(table), None, *self.address(table)), READ))
+        for table in call.arguments:
+            if isinstance(table, Table):
+                self.touched.append((Buffer(table.array.nbytes, None, ins.ZERO, table.address), READ))
+            elif isinstance(table, OpenTable):
+                self.touched.append((Buffer(8 * len(table), None, *self.address(table)), READ))
         if call.is_foreign:
             self.mark_written([buffer for buffer, rights in touched if rights & WRITE], site)
         super().call(call, site)
         self.touched = touched
 
-    def emit_call(self, address: int, site: int, tasks: int, arguments: Sequence[Address]) -> None:
-        described = self.described(self.caller + site, _Kernel(address) if address else None, arguments)
+    def emit_call(self, code: jit.Code | int, site: int, tasks: int, arguments: Sequence[Address]) -> None:
+        kernel = _Kernel(code.address) if isinstance(code, jit.Code) else None
+        described = self.described(self.caller + site, kernel, arguments)
         super().emit_call(self.trampoline, site, tasks, described)
 
 

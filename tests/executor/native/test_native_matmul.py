@@ -73,7 +73,7 @@ def operand(rng, dtype, axes):
 def run(routine, *words):
     scratch = guarded(-(-routine.scratch_bytes // 64) * 64 + 64, np.uint8)[64:]
     args = guarded(1 + len(words), np.int64)
-    args[:] = [routine.descriptor.ctypes.data, *words]
+    args[:] = [routine.descriptor.address, *words]
     for task in reversed(range(piece_count(routine.shares))):
         scratch[:] = 255
         assert KERNEL(routine.code.address)(args.ctypes.data, task, task + 1, scratch.ctypes.data) == 0

@@ -71,7 +71,7 @@ def test_a_tail_mask_with_a_lane_too_many(monkeypatch, tmp_path):
     right = Function.first_lanes
     monkeypatch.setattr(Function, "first_lanes", lambda fn, count, lanes: right(fn, count + 1, lanes))
     monkeypatch.setenv("STATICGRAPH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(jit, "_loaded", {})
+    monkeypatch.setattr(jit, "_known", {})
     with pytest.raises(sg.Error, match=f"read outside.* of {X.nbytes}"):
         run(lambda x: x + 1)
 

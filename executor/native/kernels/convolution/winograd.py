@@ -137,7 +137,7 @@ class _Winograd(NativeKernel):
 
     def product_stage(self, product: Product, a: Word, b: Word, c: Word) -> Stage:
         routine = _planned(product, self.target, 1, self.tuning.matmul)
-        return Stage(routine.code, [routine.descriptor, a, b, c], routine.scratch_bytes, routine.keep)
+        return Stage(routine.code, [routine.descriptor, a, b, c], routine.scratch_bytes)
 
     def call(self, use: Use, tasks: int, scratch: Scratch, first: list[Stage], *loop: Stage, steps: int = 0) -> Call:
         work = self.flops // 2 // self.lanes

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
 
 from staticgraph.errors import Error
 from staticgraph.executor.interpreter import located
 from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.graph.describe import Loop
 from staticgraph.executor.native.graph.kernel import Argument, Call, NativeKernel, Use
-from staticgraph.executor.native.graph.loop_ir import Kernel
-from staticgraph.executor.native.graph.nodes import Control, Guard
+from staticgraph.executor.native.graph.nodes import Guard
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.executor.native.kernels.loop.emit import generate_loop
 from staticgraph.executor.native.kernels.loop.spreading import spread
@@ -30,19 +28,6 @@ def _vectorized(loop: Loop, region: Region) -> Vectorized:
     found = vectorize(kernel, region.target, region.tuning.min_blocked_size)
     prefetches = region.threads > 1 and typical(math.prod(found.sizes)) >= _MIN_PREFETCHED
     return found._replace(kernel=found.kernel._replace(prefetches=prefetches))
-
-
-def _kernels(region: Region) -> Iterator[Kernel]:
-    for task in region.tasks:
-        if task.loop:
-            yield _vectorized(task.loop, region).kernel
-        for inner in task.node.attrs.regions if isinstance(task.node.attrs, Control) else ():
-            yield from _kernels(inner)
-
-
-def compile_loops(region: Region) -> list[jit.Code]:
-    """All of a step's loop kernels at once, on its threads. `LoopKernel` finds them loaded while this is kept."""
-    return jit.load_all(generate_loop, region.target, [(kernel,) for kernel in _kernels(region)], region.threads)
 
 
 class LoopKernel(NativeKernel):

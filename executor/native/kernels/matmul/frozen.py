@@ -16,6 +16,7 @@ import numpy as np
 
 from staticgraph.executor.arrays import ALIGNMENT, aligned_empty
 from staticgraph.executor.native.codegen import jit
+from staticgraph.executor.native.codegen.tables import Table
 from staticgraph.executor.native.graph.kernel import Call, Use
 from staticgraph.executor.native.graph.nodes import Buffer, Node
 from staticgraph.executor.native.graph.region import Region
@@ -47,8 +48,8 @@ class Panels:
         plan = plan_packing(Product(self.dtype, (), (1, 0, 0), n, k, narrow=not self.is_exact), self.target, 1)
         assert plan is not None
         routine, packed = plan[0], aligned_empty((ALIGNMENT + plan[1],), np.dtype("uint8"))[ALIGNMENT - _TAG :]
-        assert isinstance(routine.descriptor, np.ndarray)
-        arguments = np.array([x.ctypes.data for x in (routine.descriptor, array, packed[_TAG:])], "int64")
+        assert isinstance(routine.descriptor, Table)
+        arguments = np.array([routine.descriptor.address, array.ctypes.data, packed[_TAG:].ctypes.data], "int64")
         _Routine(routine.code.address)(arguments.ctypes.data, 0, 1, None)
         return packed
 

@@ -32,7 +32,7 @@ _planned = functools.lru_cache(256)(plan_product)  # layers repeat
 
 
 def routine_call(routine: Routine, *arguments: Argument) -> Call:
-    call = Call(routine.code, [routine.descriptor, *arguments], routine.shares, routine.scratch_bytes, routine.keep)
+    call = Call(routine.code, [routine.descriptor, *arguments], routine.shares, routine.scratch_bytes)
     return call._replace(longest_share=routine.longest_share)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.codegen.llvm import F32, F64, I8, Cell, Function, Val
+from staticgraph.executor.native.codegen.tables import Link
 from staticgraph.executor.native.codegen.transposing import vectors_to_runs
-from staticgraph.executor.native.graph.kernel import Code
 from staticgraph.executor.native.kernels.matmul.bfloat16 import BFLOAT16, widened
 from staticgraph.executor.native.kernels.matmul.shapes import row_pieces, tallest_tile
 from staticgraph.executor.native.kernels.matmul.steps import Table, new_kernel, opaque, walk
@@ -46,28 +46,41 @@ class TileTable(NamedTuple):
     fetch_total: int
 
 
-class _OpenCode(NamedTuple):
-    address: int
+class _AnyHeight(Link):
+    """The microkernel for an open number of rows."""
+
+    def __init__(self, heights: _Heights, rows: int) -> None:
+        self._heights, self._rows = heights, rows
+
+    @property
+    def codes(self) -> list[jit.Code]:
+        return self._heights.usual
+
+    @property
+    def address(self) -> int:
+        return chosen(self._heights.address, self._rows)
 
 
-def microkernel(target: Target, itemsize: int, rows: int, *form: int) -> Code:
+class _Heights:
+    """One microkernel in every height. They stay loaded: there are only so many."""
+
+    def __init__(self, target: Target, itemsize: int, *variant: int) -> None:
+        tallest = tallest_tile(target, variant[0])
+        self._codes = [jit.load(generate_microkernel, target, itemsize, rows + 1, *variant) for rows in range(tallest)]
+        self.usual = self._codes[max(tallest // 2 - 1, 0) :]  # compiled at once, so that no later shape has to wait
+
+    def address(self, rows: int) -> int:
+        return self._codes[rows - 1].address
+
+
+_heights = functools.cache(_Heights)
+
+
+def microkernel(target: Target, itemsize: int, rows: int, *variant: int) -> jit.Code | Link:
     """The code of `generate_microkernel`. The number of rows may be open."""
     if isinstance(rows, Extent):
-        return _OpenCode(chosen(_addresses(target, itemsize, *form), rows))
-    return jit.load(generate_microkernel, target, itemsize, rows, *form)
-
-
-@functools.cache
-def _addresses(target: Target, itemsize: int, *form: int) -> Callable[[int], int]:
-    """From a height to its code, which stays loaded: there are only so many microkernels."""
-    tallest = tallest_tile(target, form[0])
-    usual = range(tallest // 2, tallest + 1)  # compiled now, so that no later shape has to wait
-    loaded: dict[int, Code] = {rows: microkernel(target, itemsize, rows, *form) for rows in usual}
-
-    def address(rows: int) -> int:
-        return (loaded.get(rows) or loaded.setdefault(rows, microkernel(target, itemsize, rows, *form))).address
-
-    return address
+        return _AnyHeight(_heights(target, itemsize, *variant), rows)
+    return jit.load(generate_microkernel, target, itemsize, rows, *variant)
 
 
 def generate_microkernel(

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from staticgraph.executor.native.codegen import jit
+from staticgraph.executor.native.codegen.tables import Table
 from staticgraph.executor.native.graph.kernel import OpenTable
 from staticgraph.passes.tiling.shares import Shares
 
@@ -40,8 +39,7 @@ class Routine(NamedTuple):
     """
 
     code: jit.Code
-    descriptor: np.ndarray | OpenTable
-    keep: object  # what the descriptor points into
+    descriptor: Table | OpenTable
     shares: Shares  # of one task to a piece
     scratch_bytes: int
     longest_share: float = 1.0  # the busiest thread's part of the arithmetic

@@ -11,11 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
-
-from staticgraph.executor.native.codegen import jit
+from staticgraph.executor.native.codegen import jit, tables
 from staticgraph.executor.native.codegen.llvm import I8, I32, I64, PTR, VOID, Function, Val
-from staticgraph.executor.native.graph.kernel import Code, OpenTable
+from staticgraph.executor.native.graph.kernel import OpenTable
 from staticgraph.executor.native.kernels.matmul.product import Routine
 from staticgraph.executor.native.target import Target
 
@@ -27,7 +25,7 @@ _STEP_WORDS = 3 + 3 * _POINTERS
 
 
 class Step(NamedTuple):
-    code: Code | None  # None for the walker
+    code: jit.Code | tables.Link | None  # None for the walker
     table: Sequence[int] | Sequence[Step]
     sources: Sequence[int] = (A, B, C, EXTRA)
     offsets: Sequence[int] = _STILL
@@ -79,11 +77,10 @@ def assemble(
     """Lay the pieces out as one table. `operands` says which words of args are A, B and C; EXTRA is args itself."""
     tasks = [steps for pieces in shares for steps in pieces]
     entry, walker = jit.load(generate_entry, target), jit.load(generate_walker, target)
-    words = [*operands, *[0] * (2 * len(tasks))]
+    words: list[tables.Word] = [*operands, *[0] * (2 * len(tasks))]
     placed: dict[int, int] = {}
-    codes: set[Code] = {entry}
 
-    def link(at: int, code: Code | None, table: Sequence) -> None:
+    def link(at: int, code: jit.Code | tables.Link | None, table: Sequence) -> None:
         """Write the kernel's address at `at`, then the distance from there to its table."""
         if id(table) not in placed:
             start = placed[id(table)] = len(words)
@@ -92,15 +89,13 @@ def assemble(
                 record = start + 1 + _STEP_WORDS * index
                 link(record, step.code, step.table)
                 words[record + 2 : record + _STEP_WORDS] = (step.repeats, *step.sources, *step.offsets, *step.strides)
-        callee = code or walker
-        codes.add(callee)
-        words[at : at + 2] = (callee.address, placed[id(table)] - at)
+        words[at : at + 2] = (code or walker, placed[id(table)] - at)
 
     for index, steps in enumerate(tasks):
         call = (steps[0].code, steps[0].table) if steps == [Step(steps[0].code, steps[0].table)] else (None, steps)
         link(len(operands) + 2 * index, *call)
-    descriptor = OpenTable(words) if is_open else np.array(words, np.int64)
-    return Routine(entry, descriptor, codes, tuple((1,) * len(pieces) for pieces in shares), scratch_bytes)
+    descriptor = OpenTable(words) if is_open else tables.Table(words)
+    return Routine(entry, descriptor, tuple((1,) * len(pieces) for pieces in shares), scratch_bytes)
 
 
 def new_kernel(target: Target) -> Function:
