@@ -40,6 +40,14 @@ class Origin(NamedTuple):
     order: int = 0  # how many times that op has been differentiated
 
 
+class Derivative(NamedTuple):
+    """What `order` calls of `gradients` for `x` make of `of`."""
+
+    of: Variable
+    x: Variable
+    order: int
+
+
 class Op:
     """One operation. Its `operands`, `inputs` and `attrs` may be edited by hand; docs/passes.md says how."""
 
@@ -146,6 +154,7 @@ class Block:
         self.captures: dict[Variable, Variable] = {}  # from the parent's variable to this block's argument
         self.shared: dict[Any, Variable] = {}  # scalar constants, recorded once for all their uses
         self.tangent_ops: dict[Any, Op] = {}  # the inner ops of derivatives, which later ones may reuse
+        self.derivatives: dict[Variable, Derivative] = {}  # the results of `gradients` in one coordinate
         self._users: tuple[int, dict[Variable, list[Op]]] = (-1, {})
 
     @property

@@ -131,6 +131,7 @@ def settle(program: Program) -> None:
     for block in blocks:  # the reverse walk takes the order of ops from their serials
         for op, serial in zip(block.ops, sorted(op.serial for op in block.ops)):
             op.serial = serial
+        block.derivatives.clear()
     updates = [op.outputs[0] for op in blocks[0].ops if op.definition.kind is Kind.STATE]
     program.latest = {value.primary: value for value in updates}
     program.edited.clear()
