@@ -30,6 +30,7 @@ _FORK_FLOPS, _FORK_FLOPS_PER_THREAD = 100_000, 8_000
 _FLOPS_PER_BYTE = 4  # that is brought to a core
 _FLOPS_PER_ELEMENT = 8  # of a pointwise op
 _MAX_EXCESS = 4  # of all the threads' weights and sums over the rows, which bounds the memory for sums
+_UNSHARED_SUM_BYTES = 16 << 10
 _BENEFIT_OF_THE_DOUBT = 1.2  # the guess leaves out that tiles keep their temporaries in cache
 
 
@@ -63,12 +64,19 @@ def best_cut(group: RowGroup, options: Options) -> Cut | None:
     if most < min(threads, 2):
         return None
     # Beyond `most`, threads spend more on the weights than on their rows, but so would those of a whole product.
-    count, used = tile_count(min(math.ceil(wanted), most), units, min(threads, _MAX_EXCESS * most, units))
     work = sum(map(_work, group.splits))
+    useful = min(_MAX_EXCESS * most, units, _threads_worth_their_sums(group, work))
+    count, used = tile_count(min(math.ceil(wanted), most), units, min(threads, useful))
     tiled = work * busiest_rows(count, units, used) / units + _FLOPS_PER_BYTE * swept_bytes + _fork_flops(used)
     relative_time = tiled / _time_when_whole(group.splits, threads)
     is_worthwhile = threads <= most or relative_time < _BENEFIT_OF_THE_DOUBT
     return Cut(count, used, relative_time, units / wanted) if count > 1 and is_worthwhile else None
+
+
+def _threads_worth_their_sums(group: RowGroup, work: int) -> int:
+    """Each thread shortens the others' shares, but has sums of its own, and one thread adds up all the small ones."""
+    small = min(sum(map(_bytes, _kept_sums(group))), _UNSHARED_SUM_BYTES)
+    return max(2, math.isqrt(work // (_FLOPS_PER_BYTE * small + 1)))
 
 
 def _demands(group: RowGroup) -> tuple[float, int, int]:

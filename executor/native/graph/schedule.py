@@ -12,6 +12,7 @@ from staticgraph.executor.native.graph.nodes import REDUCTIONS, Buffer, Control,
 from staticgraph.executor.native.graph.region import Region
 from staticgraph.ir.extents import typical
 from staticgraph.ir.graph import Op
+from staticgraph.passes.tiling.shares import piece_count
 from staticgraph.passes.tuning import Tuning
 
 _STEPS_WORTH_INTERRUPTING = 1000
@@ -32,10 +33,16 @@ def _nested_steps(op: Op) -> int:
 
 
 def _repeats(op: Op) -> int:
-    """How many times a control op runs its regions, as far as that is known."""
-    if op.type == "tiles":
-        return typical(sum(map(sum, op.attrs["shares"])))
+    """How many steps a control op takes, as far as that is known."""
     return typical(op.attrs["length"]) if op.type == "scan" else 1
+
+
+def _work_inside(control: Control) -> int:
+    each = [sum(task.work for task in region.tasks) for region in control.regions]
+    if control.op.type != "tiles":
+        return _repeats(control.op) * sum(each)
+    (prologue, whole, *short), shares = each, control.op.attrs["shares"]
+    return prologue * piece_count(shares) + whole * (typical(sum(map(sum, shares))) - len(short)) + sum(short)
 
 
 def _may_stop(kind: str, control: Control) -> bool:
@@ -75,7 +82,7 @@ class Task:
             inside = [task for region in control.regions for task in region.tasks]
             self.writes = dict.fromkeys(control.outputs)
             self.temporaries = [*control.temporaries, *(region.frame for region in control.regions)]
-            self.work = _repeats(control.op) * sum(task.work for task in inside)
+            self.work = _work_inside(control)
             self.has_scan |= any(task.has_scan for task in inside)
             is_long = self.has_scan and self.work >= _WORK_WORTH_INTERRUPTING
             self.may_fail = is_long or _may_stop(self.node.op, control) or any(task.may_fail for task in inside)

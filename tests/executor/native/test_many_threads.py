@@ -15,7 +15,7 @@ EAGER = Tuning(
     min_writes_per_thread=1,
     matmul=MatmulTuning(min_share=1, min_part_depth=4),
 )
-COUNTS = (1, 2, 5, 12, 13, 31, 64)  # `python -m tools.bench.threads --every` takes them all
+COUNTS = range(1, 65)
 random = np.random.default_rng(0)
 
 

@@ -126,7 +126,8 @@ def _translate(region: Region, op: Op, operands: list[View]) -> View:
 
 
 def _part_count(heads: int, blocks: int, threads: int) -> int:
-    return min(blocks, threads // math.gcd(threads, heads))
+    """The fewest parts of a head that make the longest share least."""
+    return min(range(1, min(blocks, threads) + 1), key=lambda parts: -(-heads * parts // threads) / parts)
 
 
 def _translate_gradient(region: Region, op: Op, operands: list[View]) -> list[View]:
