@@ -32,6 +32,7 @@ from staticgraph.ops.registry import Kind
 from staticgraph.ops.views import inverse_permutation, replaced
 from staticgraph.passes.rewriter.rules import made_by
 
+_FEW_CHANNELS = 7
 _MIN_REUSE = 8
 
 
@@ -173,7 +174,12 @@ def _windows(region: Region, op: Op, operands: list[View]) -> View:
     steps = dict(zip(attrs["axes"], attrs["strides"]))
     outer = [stride * steps.get(axis, 1) for axis, stride in enumerate(strides)]
     inner = [strides[axis] * dilation for axis, dilation in zip(attrs["axes"], attrs["dilations"])]
-    return region.look(operands[0], layout_of(zip(op.outputs[0].shape, outer + inner)))
+    (image,), channels = operands, op.operands[0].shape[-1]
+    # A few channels that lie apart would cut a convolution's sum into runs of that length.
+    overlaps = typical(op.outputs[0].size) > typical(image.layout.size) > 1
+    if overlaps and typical(channels) <= _FEW_CHANNELS and image.layout.modes[-1][1] != 1:
+        image = region.copy(image)
+    return region.look(image, layout_of(zip(op.outputs[0].shape, outer + inner)))
 
 
 def _assembled(region: Region, output: Variable, pieces: Sequence[tuple[View, Layout]], overlap: bool = False) -> View:

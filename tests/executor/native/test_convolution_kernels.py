@@ -78,6 +78,14 @@ def test_a_strided_input_gradient(options):
     check("strided", 1, lambda x, w: sg.conv2d(x, w, **options), normal(2, 19, 2, 9), normal(64, 19, 3, 3))
 
 
+def test_a_first_layer_reads_its_few_channels_side_by_side():
+    arrays = normal(2, 3, 12, 11), normal(16, 3, 5, 5)
+    check("winograd", 0, lambda x, w: sg.conv2d(x, w, padding=2), *arrays)
+    plan = sg.Executor(threads=1).plan_info(*with_gradients(lambda x, w: sg.conv2d(x, w, padding=2), *arrays))
+    forward = next(kernel for kernel in plan.kernels if kernel.kind == "matmul")
+    assert [level[:2] for level in forward.details.product.k[-2:]] == [(5, 3), (3, 1)]
+
+
 def test_an_overlapping_average_pool_is_a_depthwise_convolution():
     check("depthwise", 2, lambda x: sg.avg_pool2d(x, 3, 2, 1, True, False), normal(2, 8, 8, 11))
 
