@@ -98,6 +98,21 @@ def test_small_factorisations_neither_overflow_nor_underflow(scale):
         assert_near(got, expected)
 
 
+@pytest.mark.parametrize("sizes", [(1e25, 1e25, 1e-30), (1e-25, 1e-25, 1e30)])
+def test_a_small_determinant_fits_though_its_products_do_not(sizes):
+    a = ((np.eye(3) + 0.1) * sizes).astype("float32")
+    assert_near(run(linalg.det, a)[0], np.linalg.det(a.astype("float64")))
+
+
+@pytest.mark.parametrize("scale", [2.0**80, 2.0**-80])
+def test_the_gradient_of_least_squares_neither_overflows_nor_underflows(scale):
+    a, b = normal(5, 2), normal(5)
+    x, inverse = np.linalg.lstsq(a, b)[0], np.linalg.inv(a.T @ a).sum(0)
+    expected = np.outer(b - a @ x, inverse) - np.outer(a @ inverse, x)
+    given = [(scale * array).astype("float32") for array in (a, b)]
+    assert_near(run(lambda a, b: sg.gradients(linalg.lstsq(a, b)[0], a), *given)[0], expected / scale)
+
+
 def test_a_matrix_does_not_depend_on_those_beside_it():
     a = normal(7, 3, 3)
     changed = np.concatenate([a[:1], np.broadcast_to(np.eye(3), (6, 3, 3))])

@@ -86,10 +86,20 @@ def test_what_cannot_be_watched_warns_once_at_its_line():
             lambda x: x * pathlib.Path(__file__).exists(),
             lambda x: x * len(stream.getvalue()),
             lambda x: x * np.random.default_rng().normal(),
+            lambda x: x * sys.getrecursionlimit(),
             lambda x: x * pool.submit(int).result(),
             lambda x: threading.Thread().start() or x,
         ]:
             assert warnings_of(function)[1] == [(__file__, function.__code__.co_firstlineno)]
+
+
+def test_a_class_may_get_other_bases():
+    first, second = (type("Base", (), {"factor": factor}) for factor in (2, 3))
+    kind = type("Kind", (first,), {})
+    converted = convert(lambda x: x * kind.factor)
+    assert converted(X).tolist() == [2, 4]
+    kind.__bases__ = (second,)
+    assert converted(X).tolist() == [3, 6]
 
 
 def test_what_is_harmless_does_not_warn(tmp_path):

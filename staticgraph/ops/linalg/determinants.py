@@ -152,6 +152,6 @@ def det(a: ValueLike) -> Value:
     """
     matrix = as_square(a)
     if matrix.shape[-2] == matrix.shape[-1] and matrix.shape[-1] in _EXPANDED:
-        return _EXPANDED_DET(matrix)
+        return as_value(_EXPANDED_DET(as_value(matrix, float64)), matrix.dtype)  # which holds float32's products
     factors, pivots = LU_FACTOR(matrix)
     return _DETERMINANT(_product(signed_diagonal(factors, pivots)), matrix, factors, pivots)

@@ -13,7 +13,7 @@ from staticgraph.ir.value import Value, ValueLike
 from staticgraph.ops.apply import public
 from staticgraph.ops.elementwise import stop_gradient, where
 from staticgraph.ops.inference import expect
-from staticgraph.ops.linalg.matrices import check_matrices, gradient_carrier, outer_products
+from staticgraph.ops.linalg.matrices import check_matrices, gradient_carrier, outer_products, per_matrix
 from staticgraph.ops.linalg.spectral import SVD
 from staticgraph.ops.operands import as_real, as_value, promote
 from staticgraph.ops.reductions import max_or_zero
@@ -34,7 +34,10 @@ def _gradient(op: OpLike, cotangents: Sequence[Any], wanted: Sequence[bool]) -> 
     for_a, for_b = None, _fitted(a.mT, g, v, reciprocals, u)
     if wanted[1]:
         for_a = outer_products(-for_b, x, a.shape)
-        for_a = for_a + outer_products(b - a @ x, _fitted(a, for_b, u, reciprocals, v), a.shape)
+        # Two pseudoinverses in a row could overflow or underflow, so one's size moves to the residual.
+        largest = per_matrix(max_or_zero(reciprocals, (reciprocals.ndim - 1,), keepdims=False))
+        size = where(largest > 0, largest, 1)
+        for_a = for_a + outer_products((b - a @ x) * size, _fitted(a, for_b / size, u, reciprocals, v), a.shape)
         for_a = for_a + outer_products(_fitted(a.mT, x, v, reciprocals, u), g - a.mT @ for_b, a.shape)
     return [None, for_a, sum_to(for_b, b.shape) if wanted[2] else None, None, None, None]
 

@@ -36,12 +36,13 @@ _OUTSIDE = {
     "thread_time localtime gmtime datetime.now datetime.utcnow datetime.today date.today",
     "a file": "fromfile open stat lstat listdir scandir access input",
     "the system's random source": "urandom",
+    "a setting of the interpreter": "getcontext getrecursionlimit getswitchinterval",
     "another thread": "start_new_thread start_joinable_thread lock.locked",
 }
 _READS_OUTSIDE = {name: what for what, names in _OUTSIDE.items() for name in names.split()}
 _FILE_METHODS = ("read", "readline", "readlines", "readinto", "getvalue", "write", "writelines")
 _C_FUNCTIONS = frozenset({*_FILE_METHODS, *(name.rpartition(".")[2] for name in _READS_OUTSIDE)})
-_SYSTEM_MODULES = ("time", "io", "_io", "posix", "nt", "builtins", "_thread", "numpy", None)
+_SYSTEM_MODULES = ("time", "io", "_io", "posix", "nt", "builtins", "_thread", "numpy", "sys", "decimal", None)
 
 
 def module_of(frame: types.FrameType) -> str:

@@ -208,6 +208,7 @@ class Reads:
         self._reach_all([*kind.__mro__[1:], type(kind)], kind.__name__)
         if not is_users(kind.__module__) and not kind.__module__.startswith("staticgraph."):
             return
+        self.note(Fact(kind, "__mro__", lambda: kind.__mro__), Use.READ)
         own = vars(kind)  # copying an instance adds `__slotnames__`
         self.note(Fact(kind, "__dict__", lambda: len(own) - ("__slotnames__" in own)), Use.READ)
         for name, member in list(vars(kind).items()):
