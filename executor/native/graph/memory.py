@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import bisect
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from staticgraph.executor.arrays import ALIGNMENT
 from staticgraph.executor.native.graph.nodes import Buffer
 from staticgraph.executor.native.graph.region import Region
+from staticgraph.executor.native.graph.stretches import Stretch, pack, top
 from staticgraph.ir.extents import Extent, chosen, common_factor, typical
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _PAGE = 4096
 _UNITS = 256  # about how many a buffer of an open size is measured in
 _MIN_ODD_UNITS = 32
+_LARGE_BYTES = 4 << 20  # of one buffer, from which the frame's size matters more than what is cached
 
 
 def padded(size: int) -> int:
@@ -42,75 +43,49 @@ def _units(count: int, grain: int) -> int:
     return -(-count // grain) | 1
 
 
-class _Heap:
-    """Its addresses count units. Open sizes cannot be compared, so each unit has a heap of its own."""
-
-    def __init__(self) -> None:
-        self.top = 0
-        self.starts: dict[Buffer, int] = {}
-        self.holes: list[tuple[int, int]] = []  # (start, end), in order
-
-    def take(self, size: int) -> int:
-        fitting = [(end - start, i) for i, (start, end) in enumerate(self.holes) if end - start >= size]
-        if not fitting:
-            start = self.holes.pop()[0] if self.holes and self.holes[-1][1] == self.top else self.top
-            self.top = start + size
-            return start
-        i = min(fitting)[1]
-        start, end = self.holes[i]
-        self.holes[i : i + 1] = [(start + size, end)] if start + size < end else []
-        return start
-
-    def give_back(self, start: int, end: int) -> None:
-        i = bisect.bisect(self.holes, (start, end))
-        if i < len(self.holes) and self.holes[i][0] == end:
-            end = self.holes.pop(i)[1]
-        if i and self.holes[i - 1][1] == start:
-            i -= 1
-            start = self.holes.pop(i)[0]
-        self.holes.insert(i, (start, end))
-
-
 def place_buffers(region: Region) -> None:
+    """Open sizes cannot be compared, so the buffers of each unit are packed by themselves."""
+    for unit, stretch_of in _stretches(region).items():
+        stretches = list(dict.fromkeys(stretch_of.values()))
+        is_large = max(stretch.length for stretch in stretches) * typical(unit) >= _LARGE_BYTES
+        starts = pack(stretches, is_large)
+        start_of = dict(zip(stretches, starts))
+        for buffer, stretch in stretch_of.items():
+            buffer.offset = region.frame.size + start_of[stretch] * unit
+        region.frame.size += top(stretches, starts) * unit
+
+
+def _stretches(region: Region) -> dict[int, dict[Buffer, Stretch]]:
+    """By unit, what each temporary needs, counted in tasks. One that is written over another shares its stretch."""
     foreign = {node.buffer for node in region.nodes if node.op == "input"}.union(old for _, old in region.overwrites)
-    last_use: dict[Buffer, Task] = {}
+    last_use: dict[Buffer, int] = {}
     writers: dict[Buffer, int] = defaultdict(int)
-    for task in region.tasks:
-        last_use.update(dict.fromkeys([*task.reads, *task.writes, *task.temporaries], task))
+    for moment, task in enumerate(region.tasks):
+        last_use.update(dict.fromkeys([*task.reads, *task.writes, *task.temporaries], moment))
         for buffer in task.writes:
             writers[buffer] += 1
-    heaps: dict[int, _Heap] = defaultdict(_Heap)
+    found: dict[int, dict[Buffer, Stretch]] = defaultdict(dict)
     largest = 0
-    live: set[Buffer] = set()
-    for task in region.tasks:
-        dying = [buffer for buffer in task.reads if buffer in live and last_use[buffer] is task]
+    placed: set[Buffer] = set()
+    for moment, task in enumerate(region.tasks):
+        dying = [buffer for buffer in task.reads if buffer in placed and last_use[buffer] == moment]
         for buffer in [*task.writes, *task.temporaries]:
             if buffer.is_placed or buffer in foreign:
                 continue
             # Writing over an operand that is no longer needed keeps the working set small.
             reused = next((old for old in dying if old.size == buffer.size and _may_reuse(task, old, buffer)), None)
             unit, length = _measure(buffer.size)
-            heap = heaps[unit]
             if reused is not None and writers[buffer] == 1:
                 dying.remove(reused)
-                live.remove(reused)
-                heap.starts[buffer] = heap.starts[reused]
+                found[unit][buffer] = found[unit][reused]
+                found[unit][buffer].last = last_use[buffer]
             else:
-                heap.starts[buffer] = heap.take(length) if length else 0
+                found[unit][buffer] = Stretch(length, moment, last_use[buffer])
             buffer.parent = region.frame
-            live.add(buffer)
+            placed.add(buffer)
             if typical(buffer.size) > largest:
                 largest, region.frame.origin = typical(buffer.size), buffer.origin
-        for buffer in [*dying, *task.writes, *task.temporaries]:
-            if buffer in live and last_use[buffer] is task:
-                live.remove(buffer)
-                unit, length = _measure(buffer.size)
-                if length:
-                    heaps[unit].give_back(heaps[unit].starts[buffer], heaps[unit].starts[buffer] + length)
-    for unit, heap in heaps.items():
-        for buffer, start in heap.starts.items():
-            buffer.offset = region.frame.size + start * unit
-        region.frame.size += heap.top * unit
+    return found
 
 
 def _may_reuse(task: Task, old: Buffer, new: Buffer) -> bool:

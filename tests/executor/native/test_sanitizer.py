@@ -6,7 +6,7 @@ import pytest
 import staticgraph as sg
 from staticgraph.executor.native.codegen import jit
 from staticgraph.executor.native.codegen.llvm import Function
-from staticgraph.executor.native.graph import memory, schedule
+from staticgraph.executor.native.graph import schedule, stretches
 from staticgraph.executor.native.kernels.loop.kernel import LoopKernel
 from staticgraph.executor.native.kernels.matmul.kernel import Matmul
 
@@ -99,7 +99,7 @@ def test_a_result_that_overwrites_its_operand_too_early(monkeypatch):
 
 
 def test_two_live_values_in_one_place(monkeypatch):
-    right = memory._Heap.take
-    monkeypatch.setattr(memory._Heap, "take", lambda heap, size: right(heap, size) * 0)
+    right = stretches._Heap.take
+    monkeypatch.setattr(stretches._Heap, "take", lambda heap, size: right(heap, size) * 0)
     with pytest.raises(sg.Error, match="another value has taken"):
         run(with_temporaries)
