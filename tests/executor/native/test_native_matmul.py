@@ -33,8 +33,10 @@ EPILOGUE = ctypes.CFUNCTYPE(None, POINTER, POINTER, WORD, WORD, WORD, WORD, WORD
 USUAL, ALWAYS_SWAPPING = MatmulTuning(), MatmulTuning(always_swaps=True)
 
 
-@pytest.fixture(params=["host", "avx2", "sse2"])
+@pytest.fixture(params=["host", "avx2", "sse2", "wide"])
 def target(request, monkeypatch):
+    if request.param == "wide":  # planned as for AVX-512; LLVM splits the vectors if the processor's are shorter
+        return current_target()._replace(vector_bytes=64, vector_registers=32)
     monkeypatch.setenv("STATICGRAPH_TARGET", request.param)
     try:
         return current_target()

@@ -10,7 +10,12 @@ import pytest
 import staticgraph as sg
 from staticgraph.executor.native import target as targets
 from staticgraph.executor.native.codegen import compiler, jit
-from staticgraph.executor.native.kernels.matmul.microkernel import generate_microkernel
+from staticgraph.executor.native.kernels.matmul.microkernel import (
+    ALONG_ROWS,
+    ALONG_TERMS,
+    UNROLLED_TERMS,
+    generate_microkernel,
+)
 from staticgraph.executor.native.kernels.matmul.shapes import tallest_tile
 from staticgraph.executor.native.target import AARCH64, current_target
 from staticgraph.executor.system import SYSTEM, Linking, address_of
@@ -34,6 +39,16 @@ def test_the_microkernel_fits_neons_registers(triple, vectors, itemsize, assembl
     assembly = assembly_of(generate_microkernel(target, itemsize, rows, vectors, True, False))
     (loop,) = [block for block in re.split(r"LBB\d+_\d+", assembly) if "fmla" in block]
     assert loop.count("fmla") == rows * vectors >= 24 and not re.search(r"\[(sp|x29)\b|\bmov(\.16b)?\s+v", loop)
+
+
+@pytest.mark.parametrize("a_order", [ALONG_TERMS, ALONG_ROWS])
+@pytest.mark.parametrize(("cpu", "size", "vectors"), [("haswell", 32, 3), ("haswell", 32, 2), ("znver4", 64, 4)])
+def test_the_unrolled_microkernel_fits_x86s_registers(cpu, size, vectors, a_order, assembly_of):
+    target = targets.Target("x86_64-unknown-linux-gnu", cpu, "", size, size // 2, True)
+    rows = tallest_tile(target, vectors)
+    assembly = assembly_of(generate_microkernel(target, 4, rows, vectors, False, False, a_order=a_order))
+    (loop,) = [block for block in re.split(r"LBB\d+_\d+", assembly) if "vfmadd" in block]
+    assert loop.count("vfmadd") == UNROLLED_TERMS * rows * vectors and "%rsp" not in loop
 
 
 @pytest.mark.parametrize("extensions", [["lse"], ["lse", "sve"]])

@@ -82,7 +82,9 @@ def tile_steps(form: Form, work: Work, fetch: Fetch = NO_FETCH) -> Steps:
 
 def _unrolling(form: Form, row: Axis, term: Axis) -> tuple[int, int]:
     """What the microkernel may know of A, and how many steps it then takes."""
-    if term.open_size is not None or term.size % UNROLLED_TERMS or form.itemsize not in (term.a, row.a):
+    has_room = form.target.is_x86 and form.target.has_fma  # elsewhere LLVM spills the sums of an unrolled tile
+    is_regular = term.open_size is None and term.size % UNROLLED_TERMS == 0 and form.itemsize in (term.a, row.a)
+    if not (has_room and is_regular):
         return ANY_STRIDES, term.real_size
     return ALONG_TERMS if term.a == form.itemsize else ALONG_ROWS, term.size // UNROLLED_TERMS
 
