@@ -190,3 +190,24 @@ def test_forward_mode_to_second_order(case):
 @each_of(differentiable)
 def test_taylor_mode_to_fourth_order(case):
     check_derivatives(case, ORDERS)
+
+
+@pytest.mark.slow
+@each_of([case for case in deterministic if floats(case)])
+def test_repeated_gradients_in_one_coordinate(case):
+    """They go by Taylor mode if the op keeps the coordinate's rows apart. A seed keeps them in reverse mode."""
+    comparison, place = Comparison(), floats(case)[0]
+    shape = case.inputs[place].shape
+    with sg.program_guard(comparison.program):
+        inputs = [None if x is None else comparison.data(x) for x in case.inputs]
+        for axis in {0, len(shape) - 1} if shape else ():
+            x = comparison.data(np.zeros((shape[axis], 1)))
+            change = sg.sin(x @ np.array([[0.1, 0.2]])).sum(1).reshape([-1, *[1] * (len(shape) - 1 - axis)])
+            moved = inputs[place] * (1 + change).astype(inputs[place].dtype)
+            for y in real_parts(case.function(*inputs[:place], moved, *inputs[place + 1 :]))[:1]:
+                plain = seeded = sg.sin(y + 0.3)
+                for _ in range(3):
+                    (plain,) = sg.gradients(plain, x, unconnected="zero")
+                    (seeded,) = sg.gradients(seeded, x, sg.ones_like(seeded), unconnected="zero")
+                comparison.add(axis, plain, seeded)
+    comparison.check()
