@@ -81,6 +81,9 @@ class Recorded(Sized):
     def gradients(self, target, leaves):
         return sg.gradients(target, leaves, unconnected="zero")
 
+    def recomputed_gradient(self, target, weight, checkpoint):
+        return sg.append_backward(sg.sum(target), [weight], checkpoints=[checkpoint])[0][1]
+
     def differentiate(self, function, *arguments):
         self.has_jacobian |= function in (sg.jacobian, sg.hessian)
         return _differentiate(function, *arguments)
@@ -120,6 +123,9 @@ class Eager(Sized):
         if not target.stop_gradient:
             grads = sg.grad(sg.sum(target), leaves, create_graph=True, allow_unused=True)
         return [sg.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(leaves, grads)]
+
+    def recomputed_gradient(self, target, weight, checkpoint):
+        return self.gradients(target, [weight])[0]
 
     def differentiate(self, function, *arguments):
         return _differentiate(function, *arguments)

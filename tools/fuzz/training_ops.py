@@ -1,4 +1,4 @@
-"""What a training script has around its model: optimizers' formulas, sparse gradients, collectives and printing."""
+"""What a training script has around its model: optimizers' formulas, special gradients, collectives, printing."""
 
 from contextlib import suppress
 
@@ -30,6 +30,32 @@ def _sparse_gradient(w):
     return w.append([w.value(table.shape, table.dtype)], f"inputs.gradients({rows}, [{table}])", is_list=True)
 
 
+def _layers(w, x, count):
+    """The result of each layer of a tanh net, and the first one's weight."""
+    results, weights = [], []
+    for _ in range(count):
+        weights.append(w.input((x.shape[1], w.randint(1, 40)), x.dtype, "state", scale=0.3, contents="normal"))
+        results.append(x := w.let(f"sg.tanh({x} @ {weights[-1]})"))
+    return results, weights[0]
+
+
+def _recomputed_gradient(w):
+    results, weight = _layers(w, w.input((w.size(70), w.randint(1, 40)), w.float, "feed"), 4)
+    call = f"inputs.recomputed_gradient({results[-1]}, {weight}, {results[1]})"
+    return [w.append([w.value(weight.shape, weight.dtype)], call)]
+
+
+def _repeated_gradient(w):
+    """A third or fourth derivative in one coordinate, and a weight's gradient through it."""
+    x = w.input((w.size(70), 1), w.float, "feed", contents="normal")
+    (*_, y), weight = _layers(w, x, w.randint(1, 3))
+    found = []
+    for leaf in [*[x] * w.randint(3, 4), weight]:
+        (y,) = w.append([w.value(leaf.shape, leaf.dtype)], f"inputs.gradients({y}, [{leaf}])", is_list=True)
+        found.append(y)
+    return found[-2:]
+
+
 def _collective(w):
     """Over the one rank that there is."""
     x = w.pick(FLOATS, rank=1)
@@ -42,8 +68,18 @@ def _printed(w):
     return [w.let(f"sg.Print({w.pick()}, 'seen')")]
 
 
+_WEIGHTS = {
+    _optimizer: 5,
+    _sparse_gradient: 2,
+    _recomputed_gradient: 2,
+    _repeated_gradient: 2,
+    _collective: 1,
+    _printed: 2,
+}
+
+
 def results(w):
     """The values that one of these adds to a finished script."""
     with suppress(Unsuitable):
-        return w.choices([_optimizer, _sparse_gradient, _collective, _printed], [5, 2, 1, 2])[0](w)
+        return w.choices(list(_WEIGHTS), list(_WEIGHTS.values()))[0](w)
     return []
