@@ -114,10 +114,11 @@ class _Winograd(NativeKernel):
         return 2 * PLANES * self.tiles * self.source.channels * self.result.channels
 
     def panel(self, channels: int) -> int:
-        """How many columns of a product lie together: as many as the microkernel takes, if that divides them."""
+        """How many columns of a product lie together: as many as a microkernel takes, if that divides them."""
         lanes = self.target.lanes(_ITEM)
         best = best_panel(self.target, -(-channels // lanes))[0] * lanes
-        return best if channels % best == 0 else _divisor(channels, self.lanes, 4 * best)
+        fitting = _divisor(channels, self.lanes, best)
+        return fitting if fitting >= min(best, 2 * lanes) else _divisor(channels, self.lanes, 4 * best)
 
     def block_of_tiles(self, most: int, multiple: int = 1) -> int:
         """At most about `most` tiles, such that the blocks are even, and their number a multiple of `multiple`."""
