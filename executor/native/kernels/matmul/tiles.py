@@ -33,6 +33,7 @@ from staticgraph.ir.extents import chosen
 
 RUN = 16  # terms between bursts of prefetches, at the least
 _LONGEST_RUN = 64
+_MAX_ALIASED_ROWS = 7  # that all fall in one set of the first-level cache, which has 8 ways and must hold B too
 _LEAD = 1  # runs from the last prefetch of C to its use
 
 Fetch = tuple[int, int, int]  # rows to prefetch, the bytes of each, and their stride
@@ -55,10 +56,12 @@ def tile_steps(form: Form, work: Work, fetch: Fetch = NO_FETCH) -> Steps:
     mask_b = last_lanes < form.lanes and not work.packed  # packed rows are padded, as are blocks in scratch
     ragged = mask_b or (last_lanes < form.lanes and (form.swapped or not form.epilogue))
     tallest = form.tallest if work.a_tile else tallest_tile(form.target, vectors)
+    if type(row.a) is int and row.a and row.a % form.tuning.page_bytes == 0:
+        tallest = min(tallest, _MAX_ALIASED_ROWS)
     heights = form.heights(row.size, tallest) if row.open_size is None else open_heights(row.open_size, tallest)
     swapped = form.swapped and work.columns[0].c != form.itemsize  # a lone dense column is stored as it is
     c_row = work.columns[0].c if swapped else row.c
-    a_order, depth = _unrolling(form, row, term)
+    a_order, depth = _unrolling(form, work, row, term)
     steps: Steps = []
     a_start = c_start = 0
     for height, count in heights:
@@ -80,11 +83,12 @@ def tile_steps(form: Form, work: Work, fetch: Fetch = NO_FETCH) -> Steps:
     return loop_over(tuple(outer), steps)
 
 
-def _unrolling(form: Form, row: Axis, term: Axis) -> tuple[int, int]:
+def _unrolling(form: Form, work: Work, row: Axis, term: Axis) -> tuple[int, int]:
     """What the microkernel may know of A, and how many steps it then takes."""
     has_room = form.target.is_x86 and form.target.has_fma  # elsewhere LLVM spills the sums of an unrolled tile
     is_regular = term.open_size is None and term.size % UNROLLED_TERMS == 0 and form.itemsize in (term.a, row.a)
-    if not (has_room and is_regular):
+    streams_b = form.swapped and work.far and not work.packed  # which the hardware prefetches best for one load
+    if streams_b or not (has_room and is_regular):
         return ANY_STRIDES, term.real_size
     return ALONG_TERMS if term.a == form.itemsize else ALONG_ROWS, term.size // UNROLLED_TERMS
 
