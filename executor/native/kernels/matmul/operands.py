@@ -46,7 +46,8 @@ class Operands:
     def with_a_ready(self, work: Work, body: Body) -> Steps:
         """Run `body`, on a copy of A if that is used often, and lies in short runs or crowds a few cache sets."""
         form = self.form
-        if len(work.terms) > 1 or work.columns[0].size < 4 * form.panel:
+        panels = -(-work.columns[0].size // form.panel)
+        if len(work.terms) > 1 or panels < (2 if self.aliases(work.terms[0].a) else 4):
             return body(work)
         (*outer, row), (term,) = work.rows, work.terms
         if not outer and row.a == form.itemsize and _length(term.a) >= form.tuning.page_bytes // 4:
@@ -105,7 +106,12 @@ class Operands:
             return False
         stride = _length(work.terms[-1].b)
         awkward = stride % form.target.vector_bytes or stride > form.tuning.page_bytes
-        return self.is_one_panel(work) or total(work.rows) <= _IN_PLACE_ROWS // (3 if awkward else 1)
+        most_rows = FEW_ROWS - 1 if self.aliases(stride) else _IN_PLACE_ROWS // (3 if awkward else 1)
+        return self.is_one_panel(work) or total(work.rows) <= most_rows
+
+    def aliases(self, stride: int) -> bool:
+        """Whether lines that far apart all fall in one or two sets of the first-level cache."""
+        return _length(stride) > 0 and _length(stride) % (self.form.tuning.page_bytes // 2) == 0
 
     def with_b_ready(self, work: Work, body: Body) -> Steps:
         """Run `body` on a B that tiles read well, packing it first if need be."""
