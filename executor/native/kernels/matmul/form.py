@@ -11,20 +11,8 @@ from staticgraph.executor.native.kernels.matmul.shapes import (
     tallest_tile,
     tile_heights,
 )
-from staticgraph.executor.native.kernels.matmul.steps import (
-    Steps,
-    repeat,
-)
-from staticgraph.executor.native.kernels.matmul.work import (
-    COLUMNS,
-    Axis,
-    Body,
-    Work,
-    dense,
-    exchanged,
-    merged,
-    total,
-)
+from staticgraph.executor.native.kernels.matmul.steps import Steps, repeat
+from staticgraph.executor.native.kernels.matmul.work import COLUMNS, Axis, Body, Work, dense, exchanged, merged, total
 from staticgraph.executor.native.target import Target
 from staticgraph.passes.tuning import MatmulTuning
 
@@ -32,7 +20,10 @@ FEW_ROWS = 24  # below which reading B takes about as long as the arithmetic
 
 
 class Form:
-    """`machine` is the real target, and `target` the one that tiles use, whose vectors may be shorter."""
+    """A tile is up to `tallest` rows by one `panel` of columns, and `work` is the whole product.
+
+    `machine` is the real target, and `target` the one that tiles use, whose vectors may be shorter.
+    """
 
     def __init__(self, product: Product, target: Target, tuning: MatmulTuning, may_swap: bool) -> None:
         self.itemsize = item = {"float32": 4, "float64": 8}[product.dtype]

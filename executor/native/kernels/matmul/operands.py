@@ -3,19 +3,9 @@
 from __future__ import annotations
 
 from staticgraph.executor.native.kernels.matmul.form import FEW_ROWS, Form
-from staticgraph.executor.native.kernels.matmul.microkernel import (
-    CACHE_LINE,
-)
+from staticgraph.executor.native.kernels.matmul.microkernel import CACHE_LINE
 from staticgraph.executor.native.kernels.matmul.packing import PackATable, PackTable, packing_a_step, packing_step
-from staticgraph.executor.native.kernels.matmul.steps import (
-    SCRATCH,
-    A,
-    B,
-    C,
-    Steps,
-    redirect,
-    repeat,
-)
+from staticgraph.executor.native.kernels.matmul.steps import SCRATCH, A, B, C, Steps, redirect, repeat
 from staticgraph.executor.native.kernels.matmul.work import (
     ROWS,
     TERMS,

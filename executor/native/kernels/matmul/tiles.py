@@ -13,22 +13,9 @@ from staticgraph.executor.native.kernels.matmul.microkernel import (
     TileTable,
     microkernel,
 )
-from staticgraph.executor.native.kernels.matmul.shapes import (
-    open_heights,
-    tallest_tile,
-)
-from staticgraph.executor.native.kernels.matmul.steps import (
-    Step,
-    Steps,
-)
-from staticgraph.executor.native.kernels.matmul.work import (
-    TERMS,
-    Axis,
-    Work,
-    cut,
-    loop_over,
-    total,
-)
+from staticgraph.executor.native.kernels.matmul.shapes import open_heights, tallest_tile
+from staticgraph.executor.native.kernels.matmul.steps import Step, Steps
+from staticgraph.executor.native.kernels.matmul.work import TERMS, Axis, Work, cut, loop_over, total
 from staticgraph.ir.extents import chosen
 
 RUN = 16  # terms between bursts of prefetches, at the least
