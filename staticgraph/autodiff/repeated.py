@@ -12,8 +12,9 @@ from collections.abc import Iterable
 from staticgraph.autodiff.calls import is_built_in
 from staticgraph.autodiff.forward import derivative
 from staticgraph.autodiff.walk import ReverseWalk
+from staticgraph.ir.context import using
 from staticgraph.ir.dtypes import is_complex, is_differentiable
-from staticgraph.ir.graph import Derivative, Op, Variable
+from staticgraph.ir.graph import Derivative, Op, Origin, Variable
 from staticgraph.ops.axes import SUMMED, splits
 from staticgraph.ops.elementwise import ASSIGN
 from staticgraph.ops.expansion import body_of, is_costly
@@ -36,17 +37,18 @@ def cheapest_form(gradient: Variable, target: Variable, x: Variable) -> Variable
     if found.order >= _LEAST_ORDER and (axis := _row_axis(found.of, x)) is not None:
         name = gradient.name
         gradient.rename(block.program.fresh_name("reversed"))
-        gradient = _by_taylor_mode(found, axis)
+        gradient = _by_taylor_mode(found, axis, gradient.op.origin)
         gradient.rename(name)
     block.derivatives[gradient] = found
     return gradient
 
 
-def _by_taylor_mode(wanted: Derivative, axis: int) -> Variable:
+def _by_taylor_mode(wanted: Derivative, axis: int, origin: Origin) -> Variable:
     u, x, order = wanted
     others = [other for other, size in enumerate(u.shape) if other != axis and size != 1]
     each = derivative(u, x, order)
-    return ASSIGN(with_shape(each.sum(others) if others else each, x.shape).astype(x.dtype))
+    with using(origin=origin):
+        return ASSIGN(with_shape(each.sum(others) if others else each, x.shape).astype(x.dtype))
 
 
 def _open_path(x: Variable, y: Variable) -> list[Op] | None:

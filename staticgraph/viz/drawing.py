@@ -38,6 +38,7 @@ _STYLE_OF = {
     "optimize": "optimizer",
 }  # fmt: skip
 _FRAME_STYLES = {CONTROL: "bold", COMPOSITE: "rounded,dashed", GRADIENT: "rounded,dashed"}
+_MAX_WIDE_COLUMNS = 5  # with more, boxes that do not feed one another have no room side by side
 _HEAT = ("#ffffff", "#fee5d9", "#fcae91", "#fb6a4a", "#a50f15")
 
 
@@ -132,7 +133,7 @@ class Drawing:
                 graph.attr(label="", style="rounded,filled", color="#d1d5db", fillcolor="#f9fafb")
                 graph.node(heads[phase], labels.label(phase.title, details), shape="plaintext", fontsize="13")
                 self.add_items(graph, cluster)
-            self.add_column_edges(heads[phase], list(cluster.boxes()))
+            self.add_column_edges(heads[phase], list(cluster.boxes()), len(clusters) > _MAX_WIDE_COLUMNS)
         with self.graph.subgraph() as row:
             row.attr(rank="same")
             for head in heads.values():
@@ -141,7 +142,7 @@ class Drawing:
                 row.edge(left, right, penwidth="2", arrowsize="0.8")
         return self.finish()
 
-    def add_column_edges(self, head: str, boxes: Sequence[Box]) -> None:
+    def add_column_edges(self, head: str, boxes: Sequence[Box], is_narrow: bool) -> None:
         row = {node: i for i, box in enumerate(boxes) for node in box.nodes}
         edges = list(dict.fromkeys((row[x], i) for node, i in row.items() for x in node.inputs if row.get(x, i) != i))
         if len(fewer := thinned(edges, len(boxes))) < len(edges):
@@ -151,7 +152,8 @@ class Drawing:
         fed = {target for source, target in edges if source < target}
         for i, name in enumerate(names):
             if i not in fed:
-                self.graph.edge(head, name, style="invis", weight="0" if i else "8")
+                above = names[i - 1] if i and is_narrow else head
+                self.graph.edge(above, name, style="invis", weight="0" if i and not is_narrow else "8")
         for source, target in edges:
             self.graph.edge(names[source], names[target], weight="8" if target == source + 1 else "2")
 
