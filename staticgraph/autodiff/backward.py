@@ -176,10 +176,9 @@ def gradients(
     with _in_backward_role("gradients"):
         grads = NamingWalk(xs, blocked).run(ys, list(map(as_seed, seeds, ys)))
         if len(ys) == 1 and seeds[0] is None and not blocked:
-            from staticgraph.autodiff.repeated import cheapest_form  # which builds on this module
+            from staticgraph.autodiff.repeated import cheapest_forms  # which builds on this module
 
-            forms = {x: cheapest_form(grad, ys[0], x) for x, grad in dict(zip(xs, grads)).items() if grad is not None}
-            grads = [forms.get(x) for x in xs]
+            grads = cheapest_forms(grads, ys[0], xs)
         return [zeros_like(x) if grad is None and unconnected == "zero" else grad for x, grad in zip(xs, grads)]
 
 

@@ -7,7 +7,8 @@ on its way, and runs only if one of those is fetched.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from staticgraph.autodiff.calls import is_built_in
 from staticgraph.autodiff.forward import derivative
@@ -24,14 +25,27 @@ from staticgraph.ops.views import with_shape
 _LEAST_ORDER = 3  # up to the second, both modes take as many products
 
 
-def cheapest_form(gradient: Variable, target: Variable, x: Variable) -> Variable:
-    """`gradient`, which is that of the sum of `target` for `x`, or an equal value that has taken over its name."""
-    block = gradient.block
-    while target is not x and target.op is not None and target.op.definition is SUM and not target.stop_gradient:
+def cheapest_forms(gradients: list[Any], target: Variable, xs: Sequence[Variable]) -> list[Any]:
+    """The gradients of the sum of `target` for `xs`, of which some may have passed their names on to equal values."""
+    while target not in set(xs) and target.op is not None and target.op.definition is SUM and not target.stop_gradient:
         target = target.op.operands[0]
-    is_coordinate = x.ndim > 0 and all(size == 1 for size in x.shape[1:])
-    if not is_coordinate or target.block is not block or x.block is not block or _open_path(x, target) is None:
-        return gradient
+    coordinates = {
+        x: gradient
+        for x, gradient in zip(xs, gradients)
+        if gradient is not None and gradient.block is x.block is target.block and _has_one_element_a_row(x)
+    }
+    if not coordinates or _open_path(coordinates, target) is None:  # one walk for all: each bias is among them
+        return gradients
+    forms = {x: _cheapest_form(gradient, target, x) for x, gradient in coordinates.items()}
+    return [forms.get(x, gradient) for x, gradient in zip(xs, gradients)]
+
+
+def _has_one_element_a_row(x: Variable) -> bool:
+    return x.ndim > 0 and all(size == 1 for size in x.shape[1:])
+
+
+def _cheapest_form(gradient: Variable, target: Variable, x: Variable) -> Variable:
+    block = gradient.block
     lower = block.derivatives.get(target)
     found = lower._replace(order=lower.order + 1) if lower and lower.x is x else Derivative(target, x, 1)
     if found.order >= _LEAST_ORDER and (axis := _row_axis(found.of, x)) is not None:
@@ -51,16 +65,16 @@ def _by_taylor_mode(wanted: Derivative, axis: int, origin: Origin) -> Variable:
         return ASSIGN(with_shape(each.sum(others) if others else each, x.shape).astype(x.dtype))
 
 
-def _open_path(x: Variable, y: Variable) -> list[Op] | None:
-    """The ops from x to y, unless one has its gradient switched off: that may differ from one call to the next."""
-    path, _ = ReverseWalk([x]).find_path([y])
+def _open_path(xs: Iterable[Variable], y: Variable) -> list[Op] | None:
+    """The ops from `xs` to y, unless one has its gradient switched off: that may differ from one call to the next."""
+    path, _ = ReverseWalk(xs).find_path([y])
     outputs = [output for op in path for output in op.outputs if is_differentiable(output.dtype)]
     return None if any(output.stop_gradient for output in outputs) else path
 
 
 def _row_axis(u: Variable, x: Variable) -> int | None:
     """The axis of `u` whose entry i depends on row i of `x` alone, if there is one and products lie between them."""
-    path, axes = _open_path(x, u), {x: 0}
+    path, axes = _open_path([x], u), {x: 0}
     if path is None or not _follow_rows(path, axes) or is_complex(x.dtype) or is_complex(u.dtype):
         return None
     return axes.get(u) if any(map(is_costly, path)) else None
